@@ -1,0 +1,1 @@
+"""Grad Clinic."""

@@ -1,0 +1,1 @@
+"""Records what autograd did, and turns it into findings."""

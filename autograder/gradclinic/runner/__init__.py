@@ -1,0 +1,1 @@
+"""Runs an exercise's pytest checks on an answer."""
