@@ -1,0 +1,86 @@
+"""A run's history as plain data, bounded so that memory stays flat however long it runs."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from .findings import Frame
+
+EventKind = Literal["forward", "backward", "step", "write", "zero_grad"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something the program did. Indices rise with time, and skip where events were dropped."""
+
+    index: int
+    kind: EventKind
+    frame: Frame | None
+    label: str
+
+
+class GraphSize(NamedTuple):
+    """The autograd graph that was still alive just after an update."""
+
+    update: int
+    nodes: int
+    saved_bytes: int
+
+
+class Timeline:
+    """The latest events, and the surroundings of every event that a finding points at."""
+
+    def __init__(self, limit: int = 200, context: int = 12) -> None:
+        self._recent: deque[Event] = deque(maxlen=limit)
+        self._pinned: dict[int, Event] = {}
+        self._context = context
+        self._count = 0
+
+    def add(self, kind: EventKind, frame: Frame | None, label: str) -> Event:
+        """Note an event. An immediate repeat of the last one is the same event."""
+        if self._recent:
+            last = self._recent[-1]
+            if last.kind == kind and last.label == label and last.frame == frame:
+                return last
+        event = Event(self._count, kind, frame, label)
+        self._count += 1
+        self._recent.append(event)
+        return event
+
+    def pin(self, event: Event) -> None:
+        """Keep an event and its neighbours, even once newer events would push them out."""
+        self._pinned[event.index] = event
+        for other in self._recent:
+            if abs(other.index - event.index) <= self._context:
+                self._pinned[other.index] = other
+
+    def events(self) -> list[Event]:
+        kept = self._pinned | {event.index: event for event in self._recent}
+        return [kept[index] for index in sorted(kept)]
+
+
+class SizeSeries:
+    """Graph sizes by update. When it is full, every other point goes."""
+
+    def __init__(self, limit: int = 256) -> None:
+        self._points: list[GraphSize] = []
+        self._latest: GraphSize | None = None
+        self._limit = limit
+        self._stride = 1
+        self._count = 0
+
+    def add(self, size: GraphSize) -> None:
+        if self._count % self._stride == 0:
+            self._points.append(size)
+            if len(self._points) > self._limit:
+                del self._points[1::2]
+                self._stride *= 2
+        self._count += 1
+        self._latest = size
+
+    def points(self) -> list[GraphSize]:
+        if self._latest is None or self._points[-1] is self._latest:
+            return list(self._points)
+        return [*self._points, self._latest]
