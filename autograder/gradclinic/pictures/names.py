@@ -1,0 +1,86 @@
+"""The user's names for tensors, found by identity or by the memory that they share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+
+Names = nn.Module | Mapping[str, torch.Tensor | nn.Module]
+
+
+class NameBook:
+    def __init__(self, named_tensors: list[tuple[str, torch.Tensor]]) -> None:
+        self.named_tensors = named_tensors
+        self._by_identity = {id(tensor): name for name, tensor in reversed(named_tensors)}
+        self._by_storage: dict[int, list[tuple[str, torch.Tensor]]] = defaultdict(list)
+        for name, tensor in named_tensors:
+            if storage := _storage_address(tensor):
+                self._by_storage[storage].append((name, tensor))
+
+    def own_name(self, tensor: torch.Tensor) -> str | None:
+        return self._by_identity.get(id(tensor))
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        """The tensor's own name, or else one after the named tensor that it is a view of."""
+        if (name := self.own_name(tensor)) is not None:
+            return name
+        relatives = self._by_storage.get(_storage_address(tensor), [])
+        if not relatives:
+            return None
+        start, shape, strides = tensor.storage_offset(), tensor.shape, tensor.stride()
+        for name, other in relatives:
+            if (other.storage_offset(), other.shape, other.stride()) == (start, shape, strides):
+                return name
+        transposed = (start, shape[::-1], strides[::-1])
+        for name, other in relatives:
+            if (other.storage_offset(), other.shape, other.stride()) == transposed:
+                return f"{name}.T"
+        # cuDNN keeps all of an RNN's weights in one storage, so sharing it is not enough.
+        for name, other in relatives:
+            if other.storage_offset() <= start and _end(tensor) <= _end(other):
+                return f"view of {name}"
+        return None
+
+
+def named_tensors(names: Names | None) -> list[tuple[str, torch.Tensor]]:
+    if names is None:
+        return []
+    if isinstance(names, nn.Module):
+        return list(_module_tensors(names, ""))
+    if not isinstance(names, Mapping):
+        raise TypeError(
+            "names must be an nn.Module or a mapping of names to tensors and modules, "
+            f"not {type(names).__name__}"
+        )
+    found = []
+    for name, value in names.items():
+        if isinstance(value, nn.Module):
+            found += _module_tensors(value, str(name))
+        elif isinstance(value, torch.Tensor):
+            found.append((str(name), value))
+        else:
+            raise TypeError(
+                f"names[{name!r}] must be a tensor or an nn.Module, not {type(value).__name__}"
+            )
+    return found
+
+
+def _module_tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+    yield from module.named_parameters(prefix)
+    yield from module.named_buffers(prefix)
+
+
+def _storage_address(tensor: torch.Tensor) -> int:
+    """Zero for a tensor with no memory of its own to compare: empty, sparse, lazy, on meta."""
+    try:
+        return 0 if tensor.is_nested else tensor.untyped_storage().data_ptr()
+    except (RuntimeError, ValueError):
+        return 0
+
+
+def _end(tensor: torch.Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)

@@ -1,0 +1,126 @@
+"""Sets a grid of cards on the page, wrapping it into rows as a line of text wraps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from gradclinic.pictures.cards import Card
+from gradclinic.pictures.lanes import Cell, Grid
+from gradclinic.pictures.sheet import MARGIN, Point
+
+STRAIGHT_GAP = 22
+TURNING_GAP = 42
+LANE_GAP = 14
+WIRE_GAP = 7
+
+
+@dataclass
+class Wire:
+    points: list[Point]
+    arrow: bool = False
+
+
+@dataclass
+class Layout:
+    """Grids are added from the top down."""
+
+    cards: list[Card]
+    widest: float
+    anchors: dict[int, Point] = field(default_factory=dict)
+    wires: list[Wire] = field(default_factory=list)
+    right: float = 0
+    bottom: float = 0
+
+    def add(self, grid: Grid) -> None:
+        arriving: dict[Cell, list[Point]] = {}
+        for columns in self._rows(grid):
+            arriving = self._add_row(grid, columns, arriving)
+
+    def _column_width(self, grid: Grid, column: int) -> float:
+        return max((self.cards[i].width for i, c in grid.cards if c == column), default=0)
+
+    def _rows(self, grid: Grid) -> list[list[int]]:
+        """As few rows as fit, and of about equal length."""
+        columns = sorted({column for _, column in grid.lanes})
+        widths = {c: self._column_width(grid, c) + _gap_before(grid, c) for c in columns}
+
+        def split(limit: float) -> list[list[int]]:
+            rows: list[list[int]] = []
+            used = limit
+            for column in columns:
+                if used + widths[column] > limit:
+                    rows.append([])
+                    used = WIRE_GAP * len(_leaving(grid, column - 1))
+                rows[-1].append(column)
+                used += widths[column]
+            return rows
+
+        fewest = len(split(self.widest))
+        limit = self.widest
+        while limit > 0.6 * self.widest and len(split(limit - 10)) == fewest:
+            limit -= 10
+        return split(limit)
+
+    def _lane_heights(self, grid: Grid, cells: list[Cell]) -> dict[int, float]:
+        heights = {}
+        for lane in sorted({grid.lanes[cell] for cell in cells}):
+            in_lane = [cell for cell in cells if grid.lanes[cell] == lane]
+            cards = [self.cards[cell[0]] for cell in in_lane if cell in grid.cards]
+            heights[lane] = self.bottom + max((card.above for card in cards), default=0)
+            self.bottom = heights[lane] + max((card.below for card in cards), default=0) + LANE_GAP
+        return heights
+
+    def _add_row(
+        self, grid: Grid, columns: list[int], arriving: dict[Cell, list[Point]]
+    ) -> dict[Cell, list[Point]]:
+        """Place one row, and return the unfinished wires that go on to the next."""
+        cells = sorted(cell for cell in grid.lanes if cell[1] in columns)
+        heights = self._lane_heights(grid, cells)
+        x: float = MARGIN + WIRE_GAP * len(arriving)
+        trails: dict[Cell, list[Point]] = {}
+        for rank, (cell, points) in enumerate(arriving.items()):
+            turn = x - WIRE_GAP * (rank + 1)
+            trails[cell] = [*points, (turn, points[-1][1])]
+
+        for column in columns:
+            gap, width = _gap_before(grid, column), self._column_width(grid, column)
+            centre = x + gap + width / 2
+            for start, end in grid.links:
+                if end[1] != column:
+                    continue
+                y, trail = heights[grid.lanes[end]], trails[start]
+                if start in arriving:
+                    points = [*trail, (trail[-1][0], y)]
+                else:
+                    points = [*trail, (x + 7, trail[-1][1]), (x + gap - 15, y)]
+                if end in grid.cards:
+                    edge = centre - self.cards[end[0]].body_width / 2 - 1
+                    self.wires.append(Wire([*points, (edge, y)], arrow=True))
+                else:
+                    self.wires.append(Wire([*points, (centre, y)]))
+            for cell in (cell for cell in cells if cell[1] == column):
+                y = heights[grid.lanes[cell]]
+                trails[cell] = [(centre, y)]
+                if cell in grid.cards:
+                    self.anchors[cell[0]] = (centre, y)
+                    trails[cell] = [(centre + self.cards[cell[0]].body_width / 2, y)]
+            x += gap + width
+
+        # The top wire takes the outside of the first bend, so that none crosses another.
+        leaving = _leaving(grid, columns[-1])
+        for rank, cell in enumerate(reversed(leaving)):
+            turn = x + 12 + WIRE_GAP * rank
+            trails[cell] += [(turn, trails[cell][0][1]), (turn, self.bottom + WIRE_GAP * rank)]
+        self.right = max(self.right, x + (5 + WIRE_GAP * len(leaving) if leaving else 0))
+        self.bottom += WIRE_GAP * len(leaving) + 8
+        return {cell: trails[cell] for cell in leaving}
+
+
+def _leaving(grid: Grid, column: int) -> list[Cell]:
+    starts = {start for start, _ in grid.links if start[1] == column}
+    return sorted(starts, key=lambda cell: grid.lanes[cell])
+
+
+def _gap_before(grid: Grid, column: int) -> float:
+    turns = [grid.lanes[start] != grid.lanes[end] for start, end in grid.links if end[1] == column]
+    return TURNING_GAP if any(turns) else STRAIGHT_GAP if turns else 0

@@ -1,0 +1,101 @@
+"""The palette, and figures that show themselves in a notebook without pyplot."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+PIXELS_PER_INCH = 100
+# PNGs hold this many pixels for each one on the page, to stay sharp on slides and dense screens.
+SHARPNESS = 2
+
+
+@dataclass(frozen=True)
+class Palette:
+    """Each strong colour can be read as text on `paper` and on its own tint."""
+
+    paper: str = "#ffffff"
+    ink: str = "#1f2933"
+    muted: str = "#5b6673"
+    rule: str = "#d5dae0"
+    panel: str = "#f3f5f7"
+    blue: str = "#1a62a8"
+    blue_tint: str = "#e1edf9"
+    orange: str = "#a85400"
+    orange_tint: str = "#fde9cf"
+    green: str = "#17734f"
+    green_tint: str = "#e1f3ea"
+    red: str = "#bb2531"
+    red_tint: str = "#fde7e8"
+    purple: str = "#7443a8"
+
+
+PALETTE = Palette()
+SERIES_COLOURS = (PALETTE.blue, PALETTE.orange, PALETTE.green, PALETTE.purple, PALETTE.red)
+SERIES_DASHES = ("-", "--", "-.", ":", (0, (6, 1.5, 1, 1.5, 1, 1.5)))
+
+
+class Picture(Figure):
+    """A figure that pyplot does not know of, so a notebook shows it only when asked to."""
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        width, height = self.get_size_inches() * PIXELS_PER_INCH
+        return png_bytes(self), {"width": round(width), "height": round(height)}
+
+
+def blank_picture(width: float, height: float, layout: str = "none") -> Picture:
+    picture = Picture(
+        figsize=(width, height), dpi=PIXELS_PER_INCH, facecolor=PALETTE.paper, layout=layout
+    )
+    FigureCanvasAgg(picture)
+    return picture
+
+
+def png_bytes(figure: Figure) -> bytes:
+    """The figure as an opaque PNG, at 200 pixels an inch."""
+    if not isinstance(figure, Figure):
+        raise TypeError(f"png_bytes needs a matplotlib Figure, not {type(figure).__name__}")
+    buffer = io.BytesIO()
+    figure.savefig(
+        buffer,
+        format="png",
+        dpi=PIXELS_PER_INCH * SHARPNESS,
+        facecolor="auto",
+        transparent=False,
+        metadata={"Software": None},
+        pil_kwargs={"compress_level": 3},
+    )
+    return buffer.getvalue()
+
+
+def new_figure(width: float = 7.6, height: float = 3.4, ncols: int = 1) -> tuple[Picture, Any]:
+    """A figure of that many inches, and its Axes (a list of them if `ncols` > 1).
+
+    Successive lines differ in their dashes as well as in colour.
+    """
+    if not (0 < width <= 100 and 0 < height <= 100):
+        raise ValueError(f"width and height are inches, up to 100; got {width} and {height}")
+    if ncols < 1:
+        raise ValueError(f"ncols must be at least 1, not {ncols}")
+    picture = blank_picture(width, height, layout="constrained")
+    panels = [picture.add_subplot(1, ncols, column + 1) for column in range(ncols)]
+    for axes in panels:
+        _style_axes(axes)
+    return picture, panels[0] if ncols == 1 else panels
+
+
+def _style_axes(axes: Axes) -> None:
+    axes.set_facecolor(PALETTE.paper)
+    axes.set_prop_cycle(color=SERIES_COLOURS, linestyle=SERIES_DASHES)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(PALETTE.muted)
+    axes.tick_params(which="both", colors=PALETTE.muted, labelsize=9)
+    axes.grid(axis="y", color=PALETTE.rule, linewidth=0.6)
+    axes.set_axisbelow(True)
+    for label in (axes.title, axes.xaxis.label, axes.yaxis.label):
+        label.set_color(PALETTE.ink)
