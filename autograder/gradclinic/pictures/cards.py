@@ -139,7 +139,7 @@ def _saved_lines(operation: Operation) -> list[Line]:
         return [Line(operation.note, SMALL, PALETTE.muted)]
     if operation.freed:
         return [Line("freed", BODY, PALETTE.muted)]
-    saved = sorted(operation.saved, key=lambda tensor: not tensor.stale)
+    saved = sorted(operation.saved, key=lambda tensor: (not tensor.stale, not tensor.named))
     shown = saved if len(saved) <= MOST_LINES else saved[: MOST_LINES - 1]
     lines = [line for tensor in shown for line in _tensor_lines(tensor)]
     if len(shown) < len(saved):
@@ -152,15 +152,16 @@ def _tensor_lines(saved: Saved) -> list[Line]:
         version = "v?" if saved.saved_version is None else f"v{saved.saved_version}"
         return [Line(shorten(saved.label, WIDEST_TEXT), aside=version)]
     if saved.saved_version is None:
-        history = f"changed, now v{saved.version}"
+        history = ["changed"] + ([] if saved.version is None else [f"now v{saved.version}"])
     elif saved.saved_version == saved.version:
-        history = f"changed, still v{saved.version}"
+        history = ["changed", f"still v{saved.version}"]
     else:
-        history = f"saved v{saved.saved_version}, now v{saved.version}"
-    return [
-        Line(shorten(saved.label, WIDEST_TEXT, STRONG), STRONG, PALETTE.red),
-        Line(history, SMALL, PALETTE.red),
-    ]
+        history = [f"saved v{saved.saved_version}", f"now v{saved.version}"]
+    label = Line(shorten(saved.label, WIDEST_TEXT, STRONG), STRONG, PALETTE.red)
+    # Under a short name the history takes two lines, which keeps a chain of scalars on one row.
+    if label.width > 55:
+        history = [", ".join(history)]
+    return [label, *(Line(text, SMALL, PALETTE.red) for text in history)]
 
 
 def _fold_lines(fold: Operation) -> list[Line]:
@@ -170,7 +171,9 @@ def _fold_lines(fold: Operation) -> list[Line]:
         others = sum(count for _, count in kinds[2:])
         lines[2:] = [Line("others", SMALL, aside=f"{others:,}")]
     if stale := sum(member.stale for member in fold.folded):
-        lines.append(Line(f"{stale:,} stale", STRONG, PALETTE.red))
+        lines.append(Line(f"{stale:,} stale:", STRONG, PALETTE.red))
+        changed = _at_most(list(dict.fromkeys(saved.label for saved in fold.saved)))
+        lines += [Line(shorten(label, WIDEST_TEXT, SMALL), SMALL, PALETTE.red) for label in changed]
     if freed := sum(member.freed for member in fold.folded):
         lines.append(Line(f"{freed:,} freed", STRONG, PALETTE.muted))
     return lines

@@ -111,5 +111,6 @@ def _judge(
     if angle >= 0.05:
         remarks.append("reversed" if angle > 179.95 else f"turned {angle:.{int(angle < 10)}f}°")
     if f"{ratio:.3g}" != "1":
-        remarks.append(f"size \N{MULTIPLICATION SIGN}{ratio:.3g}")
+        digits = 3 if 0.1 <= ratio < 1000 else 2
+        remarks.append(f"size \N{MULTIPLICATION SIGN}{ratio:.{digits}g}")
     return error, ", ".join(remarks) or "slightly off"

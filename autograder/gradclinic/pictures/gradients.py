@@ -22,7 +22,7 @@ from gradclinic.pictures.style import PALETTE, Picture
 MOST_ROWS = 48
 MOST_ENTRIES = 10
 BARS_WIDTH = 180
-VERDICT_WIDTH = 250
+VERDICT_WIDTH = 256
 # Hollow against solid, so that the two sides differ in more than colour.
 BAR_STYLES = (
     {"fill": PALETTE.orange_tint, "edge": PALETTE.orange, "role": "yours"},
@@ -71,7 +71,8 @@ class _Table:
     def draw_header(self, y: float) -> float:
         text = self.sheet.text
         text(MARGIN + 8, y + 22, "parameter", SMALL, PALETTE.muted)
-        text(self.bars_left, y + 22, "entry by entry", SMALL, PALETTE.muted)
+        bars = "gradient" if self.scalars else "entry by entry"
+        text(self.bars_left, y + 22, bars, SMALL, PALETTE.muted)
         colours = (PALETTE.orange, PALETTE.blue)
         for right, label, colour in zip(self.size_rights, self.labels, colours, strict=True):
             text(right, y + 6, label, BODY, colour, "right")
@@ -92,13 +93,28 @@ class _Table:
             sheet.text(MARGIN + 8, y + 9, shape, SMALL, PALETTE.muted)
         else:
             sheet.text(MARGIN + 8, y, name)
-        self._draw_bars(row, y)
+        if self.scalars:
+            self._draw_scalar_bars(row, y)
+        else:
+            self._draw_bars(row, y)
         for right, values in zip(self.size_rights, (row.yours, row.true), strict=True):
             sheet.text(right, y, _size_text(values, self.scalars), align="right")
         mark, colour = ("✓", PALETTE.green) if row.agrees else ("✗", PALETTE.red)
         sheet.text(self.verdict_left, y, f"{mark} {_percent(row.error)}", STRONG, colour)
         remark = shorten(row.remark, VERDICT_WIDTH - 84, SMALL)
         sheet.text(self.verdict_left + 84, y, remark, SMALL)
+
+    def _draw_scalar_bars(self, row: Comparison, y: float) -> None:
+        """Lying down, where there is room to show a difference of a few percent."""
+        values = _telling_entries(row).sum(axis=1)
+        values /= np.abs(values).max() or 1
+        low, high = min(values.min(), 0), max(values.max(), 0)
+        scale = BARS_WIDTH / (high - low or 1)
+        zero, thickness = self.bars_left - low * scale, self.row_height / 4
+        for value, top, style in zip(values, (y - thickness - 1, y + 1), BAR_STYLES, strict=True):
+            if value:
+                self.sheet.polygons([rectangle(zero, top, value * scale, thickness)], **style)
+        self.sheet.line([(zero, y - thickness - 5), (zero, y + thickness + 5)], weight=1)
 
     def _draw_bars(self, row: Comparison, y: float) -> None:
         left = self.bars_left

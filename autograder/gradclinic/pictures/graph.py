@@ -12,7 +12,7 @@ from gradclinic.pictures.rows import Layout
 from gradclinic.pictures.sheet import MARGIN, Sheet
 from gradclinic.pictures.style import PALETTE, Picture
 
-WIDEST = 830
+WIDEST = 860
 NARROWEST = 480
 
 KEY = {

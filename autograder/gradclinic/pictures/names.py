@@ -41,7 +41,8 @@ class NameBook:
         # cuDNN keeps all of an RNN's weights in one storage, so sharing it is not enough.
         for name, other in relatives:
             if other.storage_offset() <= start and _end(tensor) <= _end(other):
-                return f"view of {name}"
+                row = _row_index(tensor, other)
+                return f"view of {name}" if row is None else f"{name}[{row}]"
         return None
 
 
@@ -55,7 +56,7 @@ def named_tensors(names: Names | None) -> list[tuple[str, torch.Tensor]]:
             "names must be an nn.Module or a mapping of names to tensors and modules, "
             f"not {type(names).__name__}"
         )
-    found = []
+    found: list[tuple[str, torch.Tensor]] = []
     for name, value in names.items():
         if isinstance(value, nn.Module):
             found += _module_tensors(value, str(name))
@@ -84,3 +85,10 @@ def _storage_address(tensor: torch.Tensor) -> int:
 def _end(tensor: torch.Tensor) -> int:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
+
+
+def _row_index(view: torch.Tensor, base: torch.Tensor) -> int | None:
+    if base.dim() == 0 or (view.shape, view.stride()) != (base.shape[1:], base.stride()[1:]):
+        return None
+    row, rest = divmod(int(view.storage_offset() - base.storage_offset()), base.stride(0) or 1)
+    return None if rest else row

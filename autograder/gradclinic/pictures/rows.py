@@ -40,7 +40,7 @@ class Layout:
         return max((self.cards[i].width for i, c in grid.cards if c == column), default=0)
 
     def _rows(self, grid: Grid) -> list[list[int]]:
-        """As few rows as fit, and of about equal length."""
+        """As few rows as fit, broken where that takes the least height."""
         columns = sorted({column for _, column in grid.lanes})
         widths = {c: self._column_width(grid, c) + _gap_before(grid, c) for c in columns}
 
@@ -48,34 +48,42 @@ class Layout:
             rows: list[list[int]] = []
             used = limit
             for column in columns:
-                if used + widths[column] > limit:
+                if used + widths[column] + WIRE_GAP * len(_leaving(grid, column)) > limit:
                     rows.append([])
                     used = WIRE_GAP * len(_leaving(grid, column - 1))
                 rows[-1].append(column)
                 used += widths[column]
             return rows
 
-        fewest = len(split(self.widest))
-        limit = self.widest
-        while limit > 0.6 * self.widest and len(split(limit - 10)) == fewest:
-            limit -= 10
-        return split(limit)
+        def cost(rows: list[list[int]]) -> tuple[int, float]:
+            height = sum(sum(map(sum, self._lane_extents(grid, row).values())) for row in rows)
+            wires = sum(len(_leaving(grid, row[-1])) for row in rows)
+            longest = max(sum(widths[column] for column in row) for row in rows)
+            return len(rows), height + 30 * wires + 0.2 * longest
 
-    def _lane_heights(self, grid: Grid, cells: list[Cell]) -> dict[int, float]:
-        heights = {}
-        for lane in sorted({grid.lanes[cell] for cell in cells}):
-            in_lane = [cell for cell in cells if grid.lanes[cell] == lane]
-            cards = [self.cards[cell[0]] for cell in in_lane if cell in grid.cards]
-            heights[lane] = self.bottom + max((card.above for card in cards), default=0)
-            self.bottom = heights[lane] + max((card.below for card in cards), default=0) + LANE_GAP
-        return heights
+        return min((split(self.widest * share / 100) for share in range(60, 101, 2)), key=cost)
+
+    def _lane_extents(self, grid: Grid, columns: list[int]) -> dict[int, tuple[float, float]]:
+        """How far each lane of a row reaches above and below its wires."""
+        extents: dict[int, tuple[float, float]] = {}
+        for cell, lane in grid.lanes.items():
+            if cell[1] in columns:
+                above, below = extents.get(lane, (0, LANE_GAP))
+                if cell in grid.cards:
+                    card = self.cards[cell[0]]
+                    above, below = max(above, card.above), max(below, card.below + LANE_GAP)
+                extents[lane] = above, below
+        return extents
 
     def _add_row(
         self, grid: Grid, columns: list[int], arriving: dict[Cell, list[Point]]
     ) -> dict[Cell, list[Point]]:
         """Place one row, and return the unfinished wires that go on to the next."""
         cells = sorted(cell for cell in grid.lanes if cell[1] in columns)
-        heights = self._lane_heights(grid, cells)
+        heights = {}
+        for lane, (above, below) in sorted(self._lane_extents(grid, columns).items()):
+            heights[lane] = self.bottom + above
+            self.bottom += above + below
         x: float = MARGIN + WIRE_GAP * len(arriving)
         trails: dict[Cell, list[Point]] = {}
         for rank, (cell, points) in enumerate(arriving.items()):

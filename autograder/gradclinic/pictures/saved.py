@@ -7,8 +7,9 @@ Unpacking it tells: success means that the two are equal, and the error's text g
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class Saved:
     saved_version: int | None = None
     version: int | None = None
     stale: bool = False
+    named: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,76 +39,68 @@ class SavedState:
 
 def read_saved(node: Any, names: NameBook) -> SavedState:
     found: list[Saved] = []
-    for slot in _slots(type(node)):
+    for slot in _slots(node):
         try:
             found += _read_slot(node, slot, names)
         except RuntimeError as error:
             if "second time" in str(error):
                 return SavedState(freed=True)
             found.append(Saved(_slot_label(slot)))
-    return SavedState(tuple(dict.fromkeys(found)))
+    return SavedState(tuple(found))
 
 
-@cache
-def _slots(node_type: type) -> list[str]:
-    return [name.removeprefix(_RAW) for name in dir(node_type) if name.startswith(_RAW)]
+def _slots(node: Any) -> list[str]:
+    return [name.removeprefix(_RAW) for name in dir(type(node)) if name.startswith(_RAW)]
 
 
 def _read_slot(node: Any, slot: str, names: NameBook) -> list[Saved]:
+    """A slot holds one saved tensor, or a list of them that PyTorch unpacks all at once."""
     held = getattr(node, _RAW + slot)
     entries = [raw for raw in (held if isinstance(held, tuple) else [held]) if raw is not None]
+    is_custom_function = isinstance(node, torch.autograd.function.BackwardCFunction)
+    unpack_all = partial(getattr, node, "saved_tensors" if is_custom_function else f"_saved_{slot}")
+    label = _slot_label(slot)
+    if any(raw.unpack_hook is not None for raw in entries):
+        return [_read_hooked(raw, label, names) for raw in entries]
+    filled = [raw for raw in entries if raw.data is not None]
+    if not filled:
+        # Empty because it was never needed, or because it was freed: only the latter raises.
+        unpack_all()
+        return []
+    if len(filled) == 1:
+        return [
+            _labelled(_probe(unpack_all, label, filled[0].data._version), filled[0].data, names)
+        ]
+    whole = _probe(unpack_all, label, None)
     found = []
-    for raw in entries:
-        if raw.unpack_hook is not None:
-            found.append(_read_hooked(raw, slot, names))
-        elif raw.data is not None:
-            found.append(_read_plain(node, raw.data, slot, names, shared=len(entries) > 1))
-        elif not isinstance(held, tuple):
-            # Empty because it was never needed, or because it was freed: only the latter raises.
-            _unpack(node, slot)
+    for raw in filled:
+        version = raw.data._version
+        if not whole.stale or version == 0:
+            saved = Saved(label, version, version)
+        elif hasattr(raw, "unpack"):  # only in recent versions of PyTorch
+            saved = _probe(raw.unpack, label, version)
+        else:
+            saved = Saved(label, None, version)
+        found.append(_labelled(saved, raw.data, names))
+    if whole.stale and not any(saved.stale for saved in found):
+        found.append(replace(whole, label="one of these"))
     return found
 
 
-def _read_hooked(raw: Any, slot: str, names: NameBook) -> Saved:
+def _read_hooked(raw: Any, label: str, names: NameBook) -> Saved:
     # Unpacking would run the hook, and checkpointing's hook runs the forward pass again.
-    return Saved(_slot_label(slot))
+    return Saved(label)
 
 
-def _read_plain(
-    node: Any, tensor: torch.Tensor, slot: str, names: NameBook, *, shared: bool
-) -> Saved:
-    label, version = _label(tensor, slot, names), tensor._version
-    if version == 0:
-        return Saved(label, 0, 0)
+def _probe(unpack: Callable[[], object], label: str, version: int | None) -> Saved:
     try:
-        _unpack(node, slot)
+        unpack()
     except RuntimeError as error:
-        versions = _VERSIONS.search(str(error))
-        if versions is None:
-            # A view from chunk or unbind fails earlier, with no numbers, once its base changes.
-            return Saved(label, None, version, "modified inplace" in str(error) and not shared)
-        # A list of tensors is unpacked as one, and the error describes the first stale one.
-        if shared and not _is_described(tensor, node, slot, str(error)):
-            return Saved(label, None, version)
-        return Saved(label, int(versions[2]), version, stale=True)
+        if versions := _VERSIONS.search(str(error)):
+            return Saved(label, int(versions[2]), int(versions[1]), stale=True)
+        # A view from chunk or unbind fails earlier, with no numbers, once its base changes.
+        return Saved(label, None, version, stale="modified inplace" in str(error))
     return Saved(label, version, version)
-
-
-def _is_described(tensor: torch.Tensor, node: Any, slot: str, message: str) -> bool:
-    def fits(candidate: object) -> bool:
-        return (
-            isinstance(candidate, torch.Tensor)
-            and f" {shape_text(candidate.shape)}]" in message
-            and f"is at version {candidate._version};" in message
-        )
-
-    fitting = {id(t): t for raw in getattr(node, _RAW + slot) if raw and fits(t := raw.data)}
-    return len(fitting) == 1 and fits(tensor)
-
-
-def _unpack(node: Any, slot: str) -> None:
-    is_custom_function = isinstance(node, torch.autograd.function.BackwardCFunction)
-    getattr(node, "saved_tensors" if is_custom_function else f"_saved_{slot}")
 
 
 def _slot_label(slot: str) -> str:
@@ -115,11 +109,20 @@ def _slot_label(slot: str) -> str:
     return "input" if _OPERAND.fullmatch(slot) else "tensor" if slot == "tensors" else slot
 
 
-def _label(tensor: torch.Tensor, slot: str, names: NameBook) -> str:
+def _labelled(saved: Saved, tensor: torch.Tensor, names: NameBook) -> Saved:
     name = names.name_of(tensor)
     if name is not None:
-        return name
-    label = _slot_label(slot)
+        return replace(saved, label=name, named=True)
+    if _is_python_number(tensor):
+        return replace(saved, label=f"number {tensor.item():.3g}")
     if tensor.is_nested or tensor.dim() == 0:
-        return label
-    return f"{label} {shape_text(tensor.shape)}"
+        return saved
+    return replace(saved, label=f"{saved.label} {shape_text(tensor.shape)}")
+
+
+def _is_python_number(tensor: torch.Tensor) -> bool:
+    """PyTorch wraps the 2 of `w * 2` in a tensor, which then yields to any other in promotion."""
+    narrower = {torch.int64: torch.int8, torch.float64: torch.float16}.get(tensor.dtype)
+    if narrower is None or tensor.dim() > 0:
+        return False
+    return torch.result_type(tensor, torch.empty((), dtype=narrower, device="cpu")) == narrower

@@ -48,10 +48,9 @@ class Picture(Figure):
         return png_bytes(self), {"width": round(width), "height": round(height)}
 
 
-def blank_picture(width: float, height: float, layout: str = "none") -> Picture:
-    picture = Picture(
-        figsize=(width, height), dpi=PIXELS_PER_INCH, facecolor=PALETTE.paper, layout=layout
-    )
+def blank_picture(width: float, height: float) -> Picture:
+    picture = Picture(figsize=(width, height), dpi=PIXELS_PER_INCH, facecolor=PALETTE.paper)
+    picture.set_layout_engine("none")
     FigureCanvasAgg(picture)
     return picture
 
@@ -82,7 +81,8 @@ def new_figure(width: float = 7.6, height: float = 3.4, ncols: int = 1) -> tuple
         raise ValueError(f"width and height are inches, up to 100; got {width} and {height}")
     if ncols < 1:
         raise ValueError(f"ncols must be at least 1, not {ncols}")
-    picture = blank_picture(width, height, layout="constrained")
+    picture = blank_picture(width, height)
+    picture.set_layout_engine("constrained", w_pad=0.12, h_pad=0.08)
     panels = [picture.add_subplot(1, ncols, column + 1) for column in range(ncols)]
     for axes in panels:
         _style_axes(axes)
