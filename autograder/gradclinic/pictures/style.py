@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 from dataclasses import dataclass
 from typing import Any
@@ -43,9 +44,12 @@ SERIES_DASHES = ("-", "--", "-.", ":", (0, (6, 1.5, 1, 1.5, 1, 1.5)))
 class Picture(Figure):
     """A figure that pyplot does not know of, so a notebook shows it only when asked to."""
 
-    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+    # Not _repr_png_: once pyplot is in use, IPython's own printer for figures takes that one's
+    # place, and it prints nothing for a figure without Axes.
+    def _repr_mimebundle_(self, **_: object) -> tuple[dict[str, str], dict[str, dict[str, int]]]:
         width, height = self.get_size_inches() * PIXELS_PER_INCH
-        return png_bytes(self), {"width": round(width), "height": round(height)}
+        size = {"width": round(width), "height": round(height)}
+        return {"image/png": base64.b64encode(png_bytes(self)).decode()}, {"image/png": size}
 
 
 def blank_picture(width: float, height: float) -> Picture:

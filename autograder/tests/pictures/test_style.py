@@ -1,11 +1,13 @@
 import io
 import warnings
+from types import SimpleNamespace
 
 import matplotlib
 import matplotlib.image
 import pytest
 import torch
 from IPython.core.formatters import DisplayFormatter
+from IPython.core.pylabtools import select_figure_formats
 from matplotlib._pylab_helpers import Gcf
 
 from gradclinic.pictures import draw_gradients, draw_graph, new_figure, png_bytes
@@ -15,9 +17,12 @@ def gradients(name="w", **options):
     return draw_gradients({name: torch.ones(2)}, {name: -torch.ones(2)}, **options)
 
 
-def test_a_notebook_gets_one_png_at_the_picture_s_own_size():
-    picture = gradients()
-    data, metadata = DisplayFormatter().format(picture)
+@pytest.mark.parametrize("pyplot_in_use", [False, True])
+def test_a_notebook_gets_one_png_at_the_picture_s_own_size(pyplot_in_use):
+    picture, formatter = gradients(), DisplayFormatter()
+    if pyplot_in_use:
+        select_figure_formats(SimpleNamespace(display_formatter=formatter), {"png"})
+    data, metadata = formatter.format(picture)
     assert set(data) == {"text/plain", "image/png"}
     assert metadata["image/png"]["width"] == round(picture.bbox.width)
 
