@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from gradclinic.diagnosis.events import GraphSize
 from gradclinic.pictures.lettering import BODY, TITLE, properties, shorten, wrap
 from gradclinic.pictures.style import PALETTE, Picture, new_figure
+
+if TYPE_CHECKING:
+    from gradclinic.diagnosis.events import GraphSize
 
 MARKERS = "os^Dv*"
 BYTE_UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from gradclinic.diagnosis.events import Event
-from gradclinic.diagnosis.findings import Finding, Frame, Moment
+if TYPE_CHECKING:
+    from gradclinic.diagnosis.events import Event
+    from gradclinic.diagnosis.findings import Finding, Frame, Moment
 
 MOST_EVENTS = 16
 
@@ -53,16 +55,15 @@ def tell(events: Sequence[Event], finding: Finding | None) -> list[Row | Gap]:
 
 def _marked_rows(finding: Finding) -> list[Row]:
     roles = [
-        ("saved", finding.saved_at, finding.saved_event),
-        ("changed", finding.culprit_at, finding.culprit_event),
-        ("needed", finding.needed_at, finding.needed_event),
+        (finding.saved_at, finding.saved_event),
+        (finding.culprit_at, finding.culprit_event),
+        (finding.needed_at, finding.needed_event),
     ]
-    moments = finding.moments or [Moment(verb, at) for verb, at, event in roles if at or event]
     rows = []
-    for number, moment in enumerate(moments, 1):
+    for number, moment in enumerate(finding.moments, 1):
         # One line can play two parts, as in a loop that calls backward twice.
-        role = next((role for role in roles if role[2] and role[1] == moment.at), None)
+        role = next((role for role in roles if role[1] and role[0] == moment.at), None)
         if role:
             roles.remove(role)
-        rows.append(Row(role[2] if role else None, moment, number))
+        rows.append(Row(role[1] if role else None, moment, number))
     return rows

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from gradclinic.diagnosis.events import Event
-from gradclinic.diagnosis.findings import Finding
 from gradclinic.pictures.lettering import (
     BODY,
     CODE,
@@ -22,6 +20,10 @@ from gradclinic.pictures.lettering import (
 from gradclinic.pictures.sheet import MARGIN, Sheet
 from gradclinic.pictures.story import Gap, Row, tell
 from gradclinic.pictures.style import PALETTE, Picture
+
+if TYPE_CHECKING:
+    from gradclinic.diagnosis.events import Event
+    from gradclinic.diagnosis.findings import Finding
 
 WIDEST = 840
 NARROWEST = 560
