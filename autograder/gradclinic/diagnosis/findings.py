@@ -84,9 +84,15 @@ class Finding:
 
 def story_rows(moments: tuple[Moment, ...]) -> list[tuple[str, str, str, str, str]]:
     """(number, verb, place, source, detail) for each moment, and for the lines that called it."""
+    stacks = [moment.at for moment in moments if moment.at]
+    shared = 0  # outer lines that every moment has in common tell nothing
+    while len(stacks) > 1 and all(
+        len(stack) > shared + 1 and stack[-shared - 1] == stacks[0][-shared - 1] for stack in stacks
+    ):
+        shared += 1
     rows = []
     for number, moment in enumerate(moments, 1):
-        first, *callers = moment.at or (Frame("", 0, "", "(not in your code)"),)
+        first, *callers = moment.at[: len(moment.at) - shared] or (Frame("", 0, "", "(not seen)"),)
         rows.append((str(number), moment.verb, first.label, first.source, moment.detail))
         rows += [("", "  from", caller.label, caller.source, "") for caller in callers[:3]]
     return rows

@@ -1,0 +1,198 @@
+"""Finding what the user calls a tensor, by searching from the variables of their running code.
+
+The search reads only containers and instance dictionaries, so it runs none of the user's code.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from types import FrameType, MemberDescriptorType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .sites import user_frames
+from .tensors import base_of, memory_key
+
+_OBJECTS_PER_VARIABLE = 5_000
+_OBJECTS_PER_SEARCH = 40_000
+_ITEMS_PER_END = 100  # of a long list, only the two ends are searched
+_DEEPEST = 10
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_ATOMS = (int, float, str, bytes, bool, type(None))
+
+
+class Named(NamedTuple):
+    name: str
+    value: Any
+    in_module: bool
+
+
+def reachable(innermost_first: bool = False) -> Iterator[Named]:
+    """Tensors and modules under every name they have, earliest variable first."""
+    opened: set[int] = set()
+    budget = _OBJECTS_PER_SEARCH
+    for name, value in _variables(innermost_first):
+        queue = deque([(name, value, False, 0)])
+        # Once the budget is spent, a variable that is itself a tensor is still found.
+        for _ in range(max(1, min(budget, _OBJECTS_PER_VARIABLE))):
+            if not queue:
+                break
+            budget -= 1
+            path, item, in_module, depth = queue.popleft()
+            if issubclass(type(item), Tensor):
+                yield Named(path, item, in_module)
+            elif id(item) not in opened and depth < _DEEPEST:
+                opened.add(id(item))
+                is_module = issubclass(type(item), nn.Module)
+                if is_module:
+                    yield Named(path, item, in_module)
+                queue.extend(
+                    (path + suffix, child, is_module, depth + 1)
+                    for suffix, child in _children(item)
+                    if type(child) not in _ATOMS
+                )
+
+
+def named_tensors(wanted: Callable[[Tensor], bool], innermost_first: bool = False) -> list[Named]:
+    return [
+        named
+        for named in reachable(innermost_first)
+        if isinstance(named.value, Tensor) and wanted(named.value)
+    ]
+
+
+def with_alias(found: Iterable[Named]) -> str | None:
+    """The first name, with the others that may be more familiar: `replay[0] (also code)`."""
+    names = list(dict.fromkeys(named.name for named in found))
+    if len(names) < 2:
+        return names[0] if names else None
+    return f"{names[0]} (also {', '.join(names[1:3])})"
+
+
+def name_of_memory(tensor: Tensor) -> str | None:
+    """The name of a tensor, or of what it is a view or an alias of."""
+    key, base = memory_key(tensor), base_of(tensor)
+    found = named_tensors(lambda other: memory_key(other) == key, innermost_first=True)
+    if any(named.in_module and isinstance(named.value, nn.Parameter) for named in found):
+        # Several parameters can share one block of memory, and `self` says little about whose.
+        found = named_tensors(lambda other: memory_key(other) == key)
+        return min(found, key=lambda named: (named.value is not base, not named.in_module)).name
+    found.sort(key=lambda named: (named.value is not base, named.value is not tensor))
+    return with_alias(found)
+
+
+def names_of_parameters(parameters: Iterable[Tensor]) -> list[str]:
+    """A name for each, preferring `model.0.weight` to a loop's `p`."""
+    wanted = {id(parameter): parameter for parameter in parameters}
+    best: dict[int, Named] = {}
+    for named in named_tensors(lambda tensor: id(tensor) in wanted):
+        known = best.get(id(named.value))
+        if known is None or (named.in_module and not known.in_module):
+            best[id(named.value)] = named
+    return [
+        best[key].name if key in best else f"a parameter of shape {list(parameter.shape)}"
+        for key, parameter in wanted.items()
+    ]
+
+
+def listing(names: list[str], limit: int = 4) -> str:
+    if len(names) <= limit:
+        return ", ".join(names)
+    return f"{', '.join(names[:limit])} and {len(names) - limit} more"
+
+
+def running_layer() -> str | None:
+    """The library's module that the user's line is now inside, such as `head.2 (Dropout)`."""
+    innermost_own = next(user_frames(), None)
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not innermost_own:
+        if frame.f_code.co_name == "forward":
+            layer = dict(_locals(frame)).get("self")
+            if isinstance(layer, nn.Module):
+                kind = type(layer).__name__
+                name = next((found.name for found in reachable() if found.value is layer), None)
+                return f"{name} ({kind})" if name else kind
+        frame = frame.f_back
+    return None
+
+
+def _variables(innermost_first: bool) -> list[tuple[str, object]]:
+    frames = list(user_frames())
+    modules = list({id(frame.f_globals): frame.f_globals for frame in frames}.values())
+    scopes = [_locals(frame) for frame in frames] + [list(scope.items()) for scope in modules]
+    return [
+        (name, value)
+        for scope in (scopes if innermost_first else reversed(scopes))
+        for name, value in scope
+        # IPython keeps every cell's result as _, _7 and Out[7].
+        if type(value) not in _ATOMS and str(name).lstrip("_").isidentifier()
+        if name not in ("In", "Out", "_oh", "_ih") and not name.startswith(("__", "@"))
+    ]
+
+
+def _locals(frame: FrameType) -> list[tuple[str, object]]:
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return [] if frame.f_locals is frame.f_globals else list(frame.f_locals.items())
+    snapshot = frame.f_locals
+    variables = list(snapshot.items())
+    # Before Python 3.13 the frame keeps this snapshot, which would keep its tensors alive. Three
+    # references (the frame's, ours, the argument) mean that the user does not hold it as locals().
+    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
+def _children(item: Any) -> list[tuple[str, object]]:
+    kind = type(item)
+    if issubclass(kind, dict):
+        entries = islice(dict.items(item), 2 * _ITEMS_PER_END)
+        return [(f"[{key!r}]" if type(key) in _ATOMS else "[...]", value) for key, value in entries]
+    for sequence in (list, tuple, deque):
+        if issubclass(kind, sequence):
+            return _items(item, sequence)
+    if issubclass(kind, (type, ModuleType, Optimizer)):
+        return []
+    library = str(kind.__module__).partition(".")[0]
+    if library in sys.stdlib_module_names and kind is not SimpleNamespace:
+        return []
+    if library in ("IPython", "ipykernel", "_pytest", "matplotlib", "numpy"):
+        return []
+    attributes = _attributes(item)
+    if issubclass(kind, nn.Module):
+        tables = [attributes.pop(table, {}) for table in _MODULE_TABLES]
+        own = {name: value for name, value in attributes.items() if name != "_flat_weights"}
+        attributes = {name: value for table in (*tables, own) for name, value in table.items()}
+    return [(f".{name}", value) for name, value in attributes.items()]
+
+
+def _items(item: Any, sequence: Any) -> list[tuple[str, object]]:
+    length = sequence.__len__(item)
+    fields = getattr(type(item), "_fields", None)
+    start = range(min(length, _ITEMS_PER_END))
+    end = range(max(len(start), length - _ITEMS_PER_END), length)
+    return [
+        (f".{fields[index]}" if fields else f"[{index}]", sequence.__getitem__(item, index))
+        for index in chain(start, end)
+    ]
+
+
+def _attributes(item: object) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(item, "__dict__"))
+    except AttributeError:
+        slots = {}
+        for name, slot in vars(type(item)).items():
+            if isinstance(slot, MemberDescriptorType):
+                try:
+                    slots[name] = slot.__get__(item)
+                except AttributeError:
+                    continue
+        return slots

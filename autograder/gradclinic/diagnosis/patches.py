@@ -1,0 +1,126 @@
+"""The few things that a torch function mode cannot see, or would disturb.
+
+Each is wrapped for as long as the watch lasts, and then put back.
+"""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._C._autograd import _get_sequence_nr as next_sequence
+
+from .sites import is_users
+
+if TYPE_CHECKING:
+    from .interception import Interceptor
+
+THREADS = "Other threads are not watched."
+PROCESSES = "Other processes are not watched."
+
+
+@contextmanager
+def installed(watcher: Interceptor) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, name, wrap in (
+            (torch.autograd.Function, "apply", _seeing_custom_functions),
+            (torch.overrides, "has_torch_function", _keeping_fast_paths),
+            (torch.utils, "swap_tensors", _releasing_tensors),
+            (warnings, "_showwarnmsg", _blaming_the_caller),
+            (threading.Thread, "start", _noting_threads),
+            (multiprocessing.process.BaseProcess, "start", _noting_processes),
+        ):
+            original = vars(owner)[name]
+            stack.callback(setattr, owner, name, original)
+            setattr(owner, name, wrap(original, watcher))
+        yield
+
+
+def _seeing_custom_functions(original: Any, watcher: Interceptor) -> Any:
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        sequence = next_sequence()
+        result = original.__func__(cls, *args, **kwargs)
+        if watcher.is_watching_here() and not torch._C._are_functorch_transforms_active():
+            watcher.guarded(watcher.recorder.applied, cls.__name__, args, result, sequence)
+        return result
+
+    return classmethod(apply)  # type: ignore[arg-type]
+
+
+def _keeping_fast_paths(original: Callable[[Any], bool], watcher: Interceptor) -> Any:
+    """Attention layers avoid their fused kernels under any mode, which changes the last bits."""
+
+    def has_torch_function(operands: Any) -> bool:
+        asks_for_a_layer = "torch.nn.modules" in sys._getframe(1).f_globals.get("__name__", "")
+        if not (asks_for_a_layer and watcher.is_watching_here()):
+            return original(operands)
+        watcher.step_aside()
+        try:
+            return original(operands)
+        finally:
+            watcher.step_back()
+
+    return has_torch_function
+
+
+def _releasing_tensors(original: Callable[..., None], watcher: Interceptor) -> Any:
+    def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> None:
+        for tensor in (t1, t2):
+            watcher.guarded(watcher.recorder.release, tensor)
+        original(t1, t2)
+
+    return swap_tensors
+
+
+def _blaming_the_caller(original: Callable[[Any], None], watcher: Interceptor) -> Any:
+    """PyTorch's warnings name the line that called it, which is now one of ours."""
+    own = type(watcher).__torch_function__
+
+    def show(warning: warnings.WarningMessage) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not own.__code__:
+            frame = frame.f_back
+        if warning.filename != own.__code__.co_filename or frame is None or frame.f_back is None:
+            return original(warning)
+        own.__globals__.get("__warningregistry__", {}).clear()  # the caller's decides on repeats
+        caller = frame.f_back
+        if caller.f_code.co_name == "handle_torch_function" and caller.f_back:
+            caller = caller.f_back.f_back or caller
+        return warnings.warn_explicit(
+            warning.message,
+            warning.category,
+            caller.f_code.co_filename,
+            caller.f_lineno,
+            caller.f_globals.get("__name__"),
+            caller.f_globals.setdefault("__warningregistry__", {}),
+        )
+
+    return show
+
+
+def _noting_threads(original: Callable[[Any], None], watcher: Interceptor) -> Any:
+    def start(thread: threading.Thread) -> None:
+        code = getattr(getattr(thread, "_target", None) or thread.run, "__code__", None)
+        if code is not None and (is_users(code.co_filename) or "futures" in code.co_filename):
+            watcher.recorder.history.note(THREADS)
+        original(thread)
+
+    return start
+
+
+def _noting_processes(original: Callable[[Any], None], watcher: Interceptor) -> Any:
+    def start(process: multiprocessing.process.BaseProcess) -> None:
+        target = getattr(getattr(process, "_target", None), "__module__", None) or ""
+        if not target.startswith("torch.utils.data"):  # a loader's workers build no graphs
+            watcher.recorder.history.note(PROCESSES)
+        original(process)
+
+    return start

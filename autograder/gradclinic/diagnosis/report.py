@@ -1,0 +1,73 @@
+"""What a watch found, as text and as HTML."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+from .events import Event, GraphSize
+from .findings import Finding, story_rows
+from .sites import running_shell
+
+# No colour is set for text or background, so the notebook's own theme shows through.
+_BOX = "border-left:4px solid #d9822b;padding:0.2em 0.9em;margin:0.6em 0"
+_CELL = "text-align:left;padding:0.1em 0.9em 0.1em 0;vertical-align:top"
+
+
+@dataclass
+class Report:
+    """It is filled in when the watched block ends."""
+
+    findings: list[Finding] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    graph_sizes: list[GraphSize] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what could not be watched
+
+    def __str__(self) -> str:
+        stories = "\n\n".join(str(finding) for finding in self.findings)
+        return "\n".join([stories or self._all_clear(), *(f"note: {n}" for n in self.notes)])
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"findings": [finding.to_json() for finding in self.findings]}
+
+    def show(self) -> None:
+        """Display it in a notebook, or print it to stderr anywhere else."""
+        if running_shell() is None:
+            print(self, file=sys.stderr)
+        else:
+            sys.modules["IPython"].display.display(self)
+
+    def _repr_html_(self) -> str:
+        parts = [_html(finding) for finding in self.findings] or [f"<p>{self._all_clear()}</p>"]
+        return "".join(parts + [f"<p><em>Note: {escape(note)}</em></p>" for note in self.notes])
+
+    def _all_clear(self) -> str:
+        return "gradclinic: no finding" + (" in what could be watched" if self.notes else "")
+
+
+def _html(finding: Finding) -> str:
+    rows = "".join(
+        '<tr style="background:none">'
+        + "".join(
+            f'<td style="{_CELL}">{cell}</td>'
+            for cell in (number, verb, escape(place), _code(source), escape(detail))
+        )
+        + "</tr>"
+        for number, verb, place, source, detail in story_rows(finding.moments)
+    )
+    lines = [*finding.remarks, *finding.advice.splitlines()]
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore" style="{_BOX}">'
+        f"<p><strong>{finding.kind}</strong>: {escape(finding.message)}</p>"
+        f'<table style="margin-left:0;table-layout:auto">{rows}</table>'
+        f"<p>{'<br>'.join(escape(line) for line in lines)}</p></div>"
+    )
+
+
+def _code(source: str) -> str:
+    return f"<code>{escape(source)}</code>" if source else ""

@@ -1,0 +1,241 @@
+"""Following each `.grad` from the backward pass that fills it to the update that uses it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+from torch import Tensor
+
+from . import advice
+from .findings import Finding, Moment
+from .history import Act, History
+from .leaves import Deposit, Leaf, Updater
+from .names import listing, names_of_parameters
+from .sites import Site
+from .tensors import is_nonzero
+
+_MOST_DEPOSITS = 8
+_WIPES_WITHOUT_STEP = 3
+OPTIMIZER_WIPE = "optimizer.zero_grad"
+
+
+class StaleGrads:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._suspects: dict[Updater, None] = {}
+        self._unstepped: dict[Leaf, int] = {}
+        self._never_stepped: dict[Site, tuple[list[Leaf], Finding]] = {}
+
+    def before_backward(self, leaves: Iterable[Leaf], backward: Act) -> None:
+        for leaf in leaves:
+            tensor = leaf.tensor()
+            if tensor is None or not leaf.deposits or leaf.added_to_by:
+                continue
+            # A wipe can happen out of sight, so the values have the last word.
+            spent = leaf.used_by or any(d.backward.consumers for d in leaf.deposits.values())
+            checks = spent and (leaf.used_by or backward.site not in leaf.deposits)
+            if tensor.grad is None or (checks and not is_nonzero(tensor.grad)):
+                leaf.clear()
+            elif leaf.used_by:
+                leaf.added_to_by = backward
+
+    def deposited(self, leaf: Leaf, deposit: Deposit) -> None:
+        leaf.gradients += 1
+        leaf.looked_at = False
+        known = leaf.deposits.get(deposit.backward.site)
+        if (known is None and len(leaf.deposits) < _MOST_DEPOSITS) or (known is not None and deposit.outdated and not known.outdated):
+            leaf.deposits[deposit.backward.site] = deposit
+
+    def wiped(self, leaf: Leaf, wipe: Act | None) -> None:
+        """`wipe` is None where dropping the gradient cannot be a mistake."""
+        if leaf.deposits:
+            unused = leaf.used_by is None and wipe is not None
+            last = next(reversed(leaf.deposits.values())).backward
+            leaf.lost = (last, wipe) if unused and wipe else None
+            leaf.lost_unread = not leaf.looked_at and not last.consumers
+            if wipe and unused and leaf.lost_unread and not leaf.in_optimizer:
+                self._count_unstepped(leaf, last, wipe)
+        leaf.clear()
+
+    def update(self, updater: Updater, leaves: list[Leaf], step: Act) -> list[Leaf]:
+        """An update applies the gradients of these leaves. Returns those that had a new one."""
+        fed, wiped = [], []
+        for leaf in leaves:
+            tensor = leaf.tensor()
+            gradient = None if tensor is None else tensor.grad
+            if leaf.lost and not leaf.deposits and not is_nonzero(gradient):
+                wiped.append(leaf)
+            elif gradient is not None and _is_fresh(leaf, updater):
+                fed.append(leaf)
+        updater.steps += 1
+        updater.fed_steps += bool(fed)
+        self._check_wiped(updater, wiped, fed, step)
+        self._check_thinned(updater, fed, step)
+        self._check_reused(updater, fed, step)
+        self._check_foreign(updater, fed, step)
+        for leaf in fed:
+            for deposit in leaf.deposits.values():
+                if deposit.outdated and self._history.reported(deposit.outdated[0]) is None:
+                    self._history.report(*deposit.outdated)
+                if deposit.backward.consumers is not None:
+                    deposit.backward.consumers.add(updater)
+            leaf.used_by, leaf.added_to_by = (updater, step), None
+        for leaf in leaves:
+            leaf.lost = None
+        return fed
+
+    def finish(self) -> None:
+        for updater in self._suspects:
+            for habit, count, least in (
+                ("wiped", updater.wiped_steps, 1),
+                ("thinned", updater.thinned_steps, 2),
+            ):
+                if count >= least and 2 * count > updater.steps:
+                    finding = updater.habits[habit]
+                    self._history.report((habit, finding.culprit_at[:1]), finding)
+        for site, (leaves, finding) in self._never_stepped.items():
+            if not any(leaf.in_optimizer or leaf.updated_by for leaf in leaves):
+                self._history.report(("never stepped", site), finding)
+
+    def _check_wiped(self, updater: Updater, wiped: list[Leaf], fed: list[Leaf], step: Act) -> None:
+        """The step came after the wipe."""
+        if not wiped or wiped[0].lost is None:
+            return
+        backward, wipe = wiped[0].lost
+        if fed and wipe.label != OPTIMIZER_WIPE:
+            return  # dropping some gradients by hand is a way to freeze a layer
+        if backward.consumers and updater.fed_steps:
+            return  # a spare gradient from another optimizer's loss
+        updater.wiped_steps += 1
+        if "wiped" not in updater.habits:
+            moments = [backward.moment("computed"), wipe.moment("wiped"), step.moment("needed")]
+            message = "the gradient of {} was wiped before the update could use it"
+            finding = _finding(wiped, message, advice.WIPE_EARLIER, moments, backward, wipe, step)
+            updater.habits["wiped"] = finding
+            self._suspects[updater] = None
+
+    def _check_thinned(self, updater: Updater, fed: list[Leaf], step: Act) -> None:
+        """Of several backward passes from one line, only the last one reached the step."""
+        thinned = [
+            leaf
+            for leaf in fed
+            if leaf.lost and leaf.lost_unread and leaf.lost[0].site in leaf.deposits
+        ]
+        if not thinned or thinned[0].lost is None:
+            return
+        backward, wipe = thinned[0].lost
+        if backward.consumers or backward.fed_inputs:
+            return
+        updater.thinned_steps += 1
+        if "thinned" not in updater.habits:
+            moments = [backward.moment("computed"), wipe.moment("wiped"), step.moment("needed")]
+            message = "only the last backward pass counts: earlier gradients of {} are wiped unused"
+            finding = _finding(thinned, message, advice.WIPE_ONCE, moments, backward, wipe, step)
+            updater.habits["thinned"] = finding
+            self._suspects[updater] = None
+
+    def _check_reused(self, updater: Updater, fed: list[Leaf], step: Act) -> None:
+        """A gradient that one update has applied is still there for the next."""
+        key = ("reused", step.site.innermost)
+        reused = [leaf for leaf in fed if _is_reused(leaf, updater)]
+        if not reused or reused[0].used_by is None or self._history.reported(key):
+            return
+        earlier, added = reused[0].used_by[1], reused[0].added_to_by
+        assert added is not None
+        first = next(iter(reused[0].deposits.values())).backward
+        moments = [first.moment("computed"), earlier.moment("used", "and not cleared")]
+        moments += [added.moment("added to"), step.moment("used again")]
+        message = "the gradient of {} carries over from one update into the next"
+        fix = advice.CLEAR_GRADIENTS
+        self._history.report(key, _finding(reused, message, fix, moments, first, added, step))
+
+    def _check_foreign(self, updater: Updater, fed: list[Leaf], step: Act) -> None:
+        """Another optimizer's loss left a gradient here, and this one's own was added to it."""
+        key = ("foreign", step.site.innermost)
+        if self._history.reported(key) or self._history.reported(("reused", step.site.innermost)):
+            return
+        pairs = {leaf: pair for leaf in fed if (pair := _foreign_and_own(leaf, updater))}
+        if not pairs:
+            return
+        foreign, own = next(iter(pairs.values()))
+        moments = [
+            foreign.moment("left", "for another optimizer's update"),
+            own.moment("added to", "with no wipe in between"),
+            step.moment("used"),
+        ]
+        message = "the gradient of {} includes what another update's loss left there"
+        fix = advice.CLEAR_FOREIGN_GRADIENTS
+        self._history.report(key, _finding(list(pairs), message, fix, moments, own, foreign, step))
+
+    def _count_unstepped(self, leaf: Leaf, backward: Act, wipe: Act) -> None:
+        if wipe.label != OPTIMIZER_WIPE or backward.fed_inputs:
+            return
+        self._unstepped[leaf] = self._unstepped.get(leaf, 0) + 1
+        if self._unstepped[leaf] == _WIPES_WITHOUT_STEP and wipe.site not in self._never_stepped:
+            moments = [backward.moment("computed"), wipe.moment("wiped")]
+            message = "the gradient of {} is wiped every time, and its optimizer never steps"
+            finding = _finding([leaf], message, advice.ADD_STEP, moments, backward, wipe, None)
+            self._never_stepped[wipe.site] = ([leaf], finding)
+
+
+def _is_reused(leaf: Leaf, updater: Updater) -> bool:
+    if leaf.used_by is None or leaf.added_to_by is None:
+        return False
+    earlier = leaf.used_by[0]
+    # Adversarial training nudges weights by hand between two passes that are meant to add up.
+    return earlier is updater or not (updater.by_hand or earlier.by_hand)
+
+
+def _is_fresh(leaf: Leaf, updater: Updater) -> bool:
+    """Whether anything has reached its gradient since this updater last applied it."""
+    if leaf.deposits:
+        return leaf.used_by is None or leaf.used_by[0] is not updater or bool(leaf.added_to_by)
+    tensor = leaf.tensor()
+    return tensor is not None and is_nonzero(tensor.grad)
+
+
+def _foreign_and_own(leaf: Leaf, updater: Updater) -> tuple[Act, Act] | None:
+    if len(leaf.deposits) < 2 or leaf.used_by is not None:
+        return None
+    *earlier, own = leaf.deposits.values()
+    for foreign in earlier:
+        others: set[Hashable] = (foreign.backward.consumers or set()) - {updater}
+        if not others or others & (own.backward.consumers or set()):
+            continue
+        # A trunk may rightly collect from the losses of several heads. It is not that if the
+        # gradient is the last iteration's, or only passed through on its way to the other
+        # optimizer's parameters, or if each loss reaches the other's parameters.
+        theirs = [other for other in foreign.first_uses if other.updater in others]
+        if theirs and (
+            own.backward.site.is_above(foreign.backward.site)
+            or max(foreign.first_uses[other] for other in theirs) < foreign.first_uses[leaf]
+            or all(other in own.first_uses for other in theirs)
+        ):
+            return foreign.backward, own.backward
+    return None
+
+
+def _finding(
+    leaves: list[Leaf],
+    message: str,
+    fix: str,
+    moments: list[Moment],
+    computed: Act,
+    culprit: Act | None,
+    step: Act | None,
+) -> Finding:
+    tensors: list[Tensor] = [t for leaf in leaves if (t := leaf.tensor()) is not None]
+    names = names_of_parameters(tensors)
+    return Finding(
+        "stale-grad",
+        listing(names, limit=12),
+        message.format(listing(names)),
+        fix,
+        saved_at=computed.frames,
+        culprit_at=culprit.frames if culprit else (),
+        needed_at=step.frames if step else (),
+        moments=tuple(moments),
+        saved_event=computed.event,
+        culprit_event=culprit.event if culprit else None,
+        needed_event=step.event if step else None,
+    )

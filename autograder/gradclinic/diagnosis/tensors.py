@@ -1,0 +1,75 @@
+"""Looking at tensors without disturbing them."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def tensors_in(value: object, depth: int = 3) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            if not isinstance(item, (int, float)):
+                yield from tensors_in(item, depth - 1)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, ValueError):  # sparse, lazy and torch.func tensors have none
+        return None
+
+
+def memory_key(tensor: Tensor) -> int:
+    """Equal for a tensor, its views, its `.data` and its `detach()`, while they live."""
+    storage = storage_of(tensor)
+    return id(tensor) if storage is None else storage._cdata
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def node_of(tensor: Tensor) -> torch.autograd.graph.Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view that was written to against the rules
+        return None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values can be read without side effects."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and (storage := storage_of(tensor)) is not None
+        and storage.nbytes() > 0
+    )
+
+
+def fingerprint(tensor: Tensor) -> int | None:
+    """A checksum of the values."""
+    if not is_plain(tensor):
+        return None
+    # A copy, because .numpy() would forbid resizing the original for good.
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return zlib.crc32(values.reshape(-1).view(torch.uint8).numpy().data)
+
+
+def is_nonzero(gradient: Tensor | None) -> bool:
+    if gradient is None:
+        return False
+    if gradient.is_sparse:
+        gradient = gradient._values()
+    return is_plain(gradient) and bool(gradient.detach().any())
+
+
+def shape_of(tensor: Tensor) -> str:
+    return "" if tensor.is_nested else str(list(tensor.shape))
