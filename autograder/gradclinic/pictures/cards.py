@@ -153,8 +153,6 @@ def _tensor_lines(saved: Saved) -> list[Line]:
         return [Line(shorten(saved.label, WIDEST_TEXT), aside=version)]
     if saved.saved_version is None:
         history = ["changed"] + ([] if saved.version is None else [f"now v{saved.version}"])
-    elif saved.saved_version == saved.version:
-        history = ["changed", f"still v{saved.version}"]
     else:
         history = [f"saved v{saved.saved_version}", f"now v{saved.version}"]
     label = Line(shorten(saved.label, WIDEST_TEXT, STRONG), STRONG, PALETTE.red)

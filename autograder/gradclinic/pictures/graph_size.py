@@ -79,8 +79,15 @@ def _label_axes(axes: Axes, quantity: str, *, whole: bool) -> None:
     if not any(len(line.get_path()) for line in axes.lines):
         axes.set_xticks([])
         axes.set_yticks([])
-        note = "No update was seen."
-        axes.text(0.5, 0.5, note, ha="center", color=PALETTE.muted, transform=axes.transAxes)
+        _add_note(axes, "No update was seen.")
+    elif axes.dataLim.y1 == 0:
+        axes.set_yticks([0])
+        _add_note(axes, "None, after any update.")
+
+
+def _add_note(axes: Axes, note: str) -> None:
+    label = axes.text(0.5, 0.5, note, ha="center", color=PALETTE.muted, transform=axes.transAxes)
+    label.set_fontproperties(properties(BODY))
 
 
 def _add_legend(picture: Picture, axes: Axes, series: dict[str, list[GraphSize]]) -> None:

@@ -61,7 +61,8 @@ def _read_slot(node: Any, slot: str, names: NameBook) -> list[Saved]:
     unpack_all = partial(getattr, node, "saved_tensors" if is_custom_function else f"_saved_{slot}")
     label = _slot_label(slot)
     if any(raw.unpack_hook is not None for raw in entries):
-        return [_read_hooked(raw, label, names) for raw in entries]
+        # Unpacking would run the hook, and checkpointing's hook runs the forward pass again.
+        return [Saved(label) for _ in entries]
     filled = [raw for raw in entries if raw.data is not None]
     if not filled:
         # Empty because it was never needed, or because it was freed: only the latter raises.
@@ -85,11 +86,6 @@ def _read_slot(node: Any, slot: str, names: NameBook) -> list[Saved]:
     if whole.stale and not any(saved.stale for saved in found):
         found.append(replace(whole, label="one of these"))
     return found
-
-
-def _read_hooked(raw: Any, label: str, names: NameBook) -> Saved:
-    # Unpacking would run the hook, and checkpointing's hook runs the forward pass again.
-    return Saved(label)
 
 
 def _probe(unpack: Callable[[], object], label: str, version: int | None) -> Saved:

@@ -80,7 +80,10 @@ def _source_and_label_width(row: Row) -> float:
 
 
 def _label(row: Row) -> str:
-    return row.event.label if row.event and row.event.label != row.event.kind else ""
+    """Which optimizer stepped, or which operation wrote: a source line may not say."""
+    event = row.event
+    telling = event and event.kind in ("step", "write") and event.label != event.kind
+    return event.label if event and telling else ""
 
 
 class _Page:
@@ -123,8 +126,7 @@ class _Page:
         self._draw_event(row, y, STRONG)
         for index, detail in enumerate(details):
             sheet.text(self.source_x, y + LINE * (lines + index), detail, SMALL, PALETTE.red)
-        if row.event:
-            self.moment_heights.append(y)
+        self.moment_heights.append(y)
         return height + 6
 
     def _draw_event(self, row: Row, y: float, font: Font) -> None:

@@ -27,6 +27,7 @@ def test_each_run_is_a_line_with_its_own_dashes_and_marker(read):
 def test_a_single_report_needs_no_legend(read):
     reading = read(draw_graph_size(report(0, updates=1)))
     assert not reading.figure.legends
+    assert reading.texts.count("None, after any update.") == 1
     assert list(reading.figure.axes[0].lines[0].get_ydata()) == [5]
 
 
