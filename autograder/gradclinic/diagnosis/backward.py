@@ -31,6 +31,7 @@ class Pass:
     nodes: list[object]  # the roots, for a closer look after a failure
     uses: dict[Leaf, Stamp] = field(default_factory=dict)  # the earliest node to use each leaf
     mutated: list[tuple[Stamp, Saved]] = field(default_factory=list)
+    mutations: list[tuple[Hashable, Finding]] = field(default_factory=list)
 
 
 def to_run(roots: list[Stamp], inputs: set[Stamp | Leaf] | None) -> list[Stamp]:
@@ -62,17 +63,14 @@ class BackwardChecks:
         for stamp in run.stamps:  # backward() can be called on a leaf itself
             if stamp.leaf is not None:
                 run.uses.setdefault(stamp.leaf, stamp)
+        if run.mutated:
+            self._explain_mutations(run)
 
     def succeeded(self, run: Pass) -> None:
-        # One write that reaches many saved tensors is one fault, told by the first to be read.
-        writers = set()
-        for stamp, saved in sorted(run.mutated, key=lambda pair: -pair[0].sequence):
-            writer = saved.changed_by and saved.changed_by.act.site
-            if writer not in writers:
-                writers.add(writer)
-                self._report_mutation(run, stamp, saved)
+        for key, finding in run.mutations:
+            self._history.report(key, finding)
         for stamp in run.stamps:
-            stamp.passed_by = run.act
+            stamp.first_pass, stamp.latest_pass = stamp.first_pass or run.act, run.act
             stamp.act.site.backpropagated = True
             if run.frees and stamp.leaf is None:
                 self._graph.free(stamp, run.act)
@@ -144,7 +142,7 @@ class BackwardChecks:
         found = named_tensors(lambda tensor: self._graph.stamp_of_tensor(tensor) in shared)
         stamps = [self._graph.stamp_of_tensor(named.value) for named in found]
         last = max(filter(None, stamps), key=lambda stamp: stamp.index, default=None)
-        return with_alias(n for n, stamp in zip(found, stamps, strict=True) if stamp is last)
+        return with_alias(n.name for n, stamp in zip(found, stamps, strict=True) if stamp is last)
 
     def _free_those_that_ran(self, run: Pass) -> None:
         """A pass that fails has still freed the nodes before the failing one."""
@@ -158,19 +156,27 @@ class BackwardChecks:
                 if stamp.saves and not stamp.opaque and not any(saved_tensors(node)):
                     self._graph.free(stamp, run.act)
 
-    def _report_mutation(self, run: Pass, stamp: Stamp, saved: Saved) -> None:
-        writer = saved.changed_by and saved.changed_by.act.site.innermost
-        unlocated = ("silent-mutation", stamp.act.site.innermost)
-        earlier = self._history.reported(unlocated)
-        if earlier is not None and (earlier.culprit_at or writer is None):
-            return
-        if writer is not None and any(
-            finding.culprit_at[:1] == (writer,) for finding in self._history.findings()
-        ):
-            return
-        # The same key lets a later iteration, in which the writing line was caught, improve on it.
-        finding = graph_faults.changed_silently(self._fault(run, stamp), saved)
-        self._history.report(unlocated, finding)
+    def _explain_mutations(self, run: Pass) -> None:
+        """Now, while the saved tensors exist. They are reported if the pass succeeds."""
+        # One line that reaches many saved tensors is one fault, told by the first to be read.
+        told = {f.culprit_at[0] for f in self._history.findings() if f.culprit_at}
+        unlocated_told = False
+        for stamp, saved in sorted(run.mutated, key=lambda pair: -pair[0].sequence):
+            writer = saved.changed_by.act.site.innermost if saved.changed_by else None
+            key = ("silent-mutation", stamp.act.site.innermost)
+            earlier = self._history.reported(key)
+            # A later iteration, in which the writing line was caught, may improve on a finding.
+            if earlier is not None and (earlier.culprit_at or writer is None):
+                continue
+            if writer in told or (writer is None and unlocated_told):
+                continue
+            if writer is None:
+                unlocated_told = True
+            else:
+                told.add(writer)
+            run.mutations.append(
+                (key, graph_faults.changed_silently(self._fault(run, stamp), saved))
+            )
 
     def _fault(self, run: Pass, stamp: Stamp) -> Fault:
         return Fault(stamp, run.act, self._crossings.on_the_way(run.stamps, stamp))

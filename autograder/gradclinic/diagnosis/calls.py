@@ -25,10 +25,10 @@ class Role(Enum):
     SET_DATA = auto()
 
 
-_INERT = """size dim numel ndimension nelement stride storage_offset element_size data_ptr is_complex
-    is_floating_point is_contiguous get_device __len__ __hash__ __repr__ __format__ __bool__
-    requires_grad_ share_memory_ retain_grad register_hook _set_grad_enabled device untyped_storage
-    _record_function_enter_new _record_function_exit"""
+_INERT = """size dim numel ndimension nelement stride storage_offset element_size data_ptr
+    is_complex is_floating_point is_contiguous get_device __len__ __hash__ __repr__ __format__
+    __bool__ requires_grad_ share_memory_ retain_grad register_hook _set_grad_enabled device
+    untyped_storage _record_function_enter_new _record_function_exit"""
 _CUTS = """detach detach_ data item tolist numpy __array__ __dlpack__ __float__ tensor as_tensor
     argmax argmin"""
 _IN_PLACE_OPERATORS = """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +33,12 @@ class Cuts:
         self._history = history
         self._budget = _MOST_OPERATIONS
         self._memory: dict[int, tuple[weakref.ref[torch.UntypedStorage], Influence]] = {}
-        self._numbers: dict[float, Influence] = {}  # values that left PyTorch, and may come back
+        # What has left PyTorch and may come back. A number is known again by its value, or, if
+        # that is a round one, as the very object. An array is known by its shape alone, so only
+        # until the next backward pass.
+        self._numbers: dict[float, Influence] = {}
+        self._objects: deque[tuple[float, Influence]] = deque(maxlen=32)
+        self._arrays: dict[tuple[int, ...], Influence] = {}
         self.following: set[Leaf] = set()
         self.used: set[Leaf] = set()
         self.reached_loss: dict[Leaf, tuple[Act | None, Act]] = {}
@@ -41,13 +49,12 @@ class Cuts:
                 self.following.add(leaf)
                 self._mark(tensor, {leaf: None})
 
-    def follow_values(self, tensors: Iterable[Tensor]) -> Leaf:
-        """Follow tensors that are not parameters, under a stand-in."""
+    def follow_value(self, tensor: Tensor) -> Leaf:
+        """Follow a tensor that is no parameter, under a stand-in."""
         stand_in = Leaf(None, 0, is_parameter=False, copied=False)
         if self._budget > 0:
             self.following.add(stand_in)
-            for tensor in tensors:
-                self._mark(tensor, self._of(tensor) | {stand_in: None})
+            self._mark(tensor, self._of(tensor) | {stand_in: None})
         return stand_in
 
     def drop(self, leaves: Iterable[Leaf]) -> None:
@@ -55,8 +62,9 @@ class Cuts:
         if not self.following:
             self._memory.clear()
             self._numbers.clear()
+            self._objects.clear()
 
-    def operation(self, name: str, operands: Any, results: list[Tensor]) -> None:
+    def operation(self, name: str, operands: Any, results: list[Tensor], result: Any) -> None:
         self._budget -= 1
         if self._budget <= 0:
             self.drop(list(self.following))
@@ -68,32 +76,52 @@ class Cuts:
         if not influence:
             return
         self.used.update(influence)
-        if None in influence.values() and not any(result.requires_grad for result in results):
+        if None in influence.values() and not any(tensor.requires_grad for tensor in results):
             cut = self._history.act(name if torch.is_grad_enabled() else "torch.no_grad()")
             influence = {leaf: earlier or cut for leaf, earlier in influence.items()}
-        for result in results:
+        for tensor in results:
             # A view or an alias of a parameter must not mark the parameter itself as cut.
-            if not self._is_parameter_memory(result):
-                self._mark(result, influence)
+            if not self._is_parameter_memory(tensor):
+                self._mark(tensor, influence)
         if name in _ESCAPES:
-            for value in _telling_values(operands):
-                self._numbers[value] = influence
+            for value in _first_items(operands):
+                if (number := _telling_number(value)) is not None:
+                    self._numbers[number] = influence
             _trim(self._numbers)
+            if isinstance(result, float):
+                self._objects.append((result, influence))
+            elif isinstance(result, np.ndarray) and result.size > 1:
+                self._arrays[result.shape] = influence
 
     def backward(self, roots: list[Tensor], backward: Act) -> None:
         for leaf, cut in self._influence(roots).items():
             self.reached_loss.setdefault(leaf, (cut, backward))
+        self._arrays.clear()
 
     def _influence(self, operands: Any) -> Influence:
         sources = [self._of(tensor) for tensor in tensors_in(operands, depth=4)]
-        if self._numbers:
-            sources += [self._numbers.get(value, {}) for value in _telling_values(operands)]
+        if self._numbers or self._objects or self._arrays:
+            sources += [self._returning(value) for value in _first_items(operands)]
         influence: Influence = {}
         for source in sources:
             for leaf, cut in source.items():
                 if leaf in self.following:
                     influence[leaf] = max(cut, influence.get(leaf, cut), key=_recency)
         return influence
+
+    def _returning(self, value: Any) -> Influence:
+        if isinstance(value, Tensor) and (value.requires_grad and not value.is_leaf):
+            return {}
+        number = _telling_number(value)
+        if number is not None and number in self._numbers:
+            return self._numbers[number]
+        if isinstance(value, float):
+            return next((influence for left, influence in self._objects if left is value), {})
+        if isinstance(value, Tensor):
+            storage = storage_of(value)
+            if value.is_nested or storage is None or storage.resizable():
+                return {}
+        return self._arrays.get(tuple(value.shape), {})
 
     def _of(self, tensor: Tensor) -> Influence:
         storage = storage_of(tensor)
@@ -117,17 +145,22 @@ def _recency(cut: Act | None) -> float:
     return math.inf if cut is None else cut.clock
 
 
-def _telling_values(value: Any, depth: int = 4) -> Iterator[float]:
-    """The first number in each operand, unless it is so round that it could be anybody's."""
-    if isinstance(value, Tensor):
-        if value.is_floating_point() and value.numel() and is_plain(value):
-            yield from _telling_values(value.detach()[(0,) * value.dim()].item())
-    elif isinstance(value, float):
-        if not (value * 1024).is_integer():
-            yield value
+def _first_items(value: Any, depth: int = 4) -> Iterator[Tensor | np.ndarray | float]:
+    if isinstance(value, (Tensor, np.ndarray, float)):
+        yield value
     elif depth and isinstance(value, (tuple, list, dict)):
-        for item in list(value.values() if isinstance(value, dict) else value)[:8]:
-            yield from _telling_values(item, depth - 1)
+        for item in islice(value.values() if isinstance(value, dict) else value, 8):
+            yield from _first_items(item, depth - 1)
+
+
+def _telling_number(value: Tensor | np.ndarray | float) -> float | None:
+    """Its first number, unless that is so round that it could be anybody's."""
+    number: object = value
+    if isinstance(value, Tensor) and is_plain(value) and value.numel():
+        number = value.detach()[(0,) * value.dim()].item()
+    elif isinstance(value, np.ndarray) and value.size:
+        number = value.item(0)
+    return number if isinstance(number, float) and not (number * 1024).is_integer() else None
 
 
 def _trim(numbers: dict[float, Influence]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,8 @@ from .tensors import base_of, node_of
 # In-place operations on a view hide what they save, but these are known to save nothing.
 _SAVE_NOTHING = ("__setitem__", "copy_", "add_", "sub_", "zero_", "fill_")
 
+Operands = Callable[[], list[Tensor]]  # lazy, because they are seldom needed
+
 
 class Forward:
     def __init__(self, history: History, graph: Graph, crossings: Crossings, leaks: Leaks) -> None:
@@ -23,8 +26,10 @@ class Forward:
         self._crossings, self._leaks = crossings, leaks
         self.seen_up_to: int = next_sequence()
 
-    def made(self, results: list[Tensor], operands: Any, act: Act, first_sequence: int) -> None:
-        """`act` has made the nodes numbered from `first_sequence`. `operands` lists its inputs."""
+    def made(
+        self, results: list[Tensor], operands: Operands, act: Act, first_sequence: int
+    ) -> None:
+        """`act` has made the nodes numbered from `first_sequence`."""
         if act.event is None:
             self._history.show(act, "forward")
         act.site.last_forward_era = act.era
@@ -42,7 +47,7 @@ class Forward:
                 inner = self._graph.stamp_of_tensor(base)
                 if act.in_place and inner in made and act.label not in _SAVE_NOTHING:
                     self._graph.guess_saves(inner, result, operands())
-            self._follow_edges(made, top, operands)
+            self._follow_edges(made, result, operands)
         self.seen_up_to = next_sequence()
 
     def catch_up(self, tensor: Tensor, act: Act) -> Stamp | None:
@@ -75,11 +80,12 @@ class Forward:
         act.approximate = True
         return act
 
-    def _follow_edges(self, made: list[Stamp], top: Stamp, operands: Any) -> None:
+    def _follow_edges(self, made: list[Stamp], result: Tensor, operands: Operands) -> None:
+        top = made[-1]
         for stamp in made:
             for parent in stamp.parents:
                 if parent.leaf is not None:
                     if parent.leaf.is_parameter and not top.is_view:
-                        self._leaks.used(parent.leaf, top)
-                elif parent.act.era < stamp.act.era and self._crossings.is_unnamed(parent, stamp):
-                    self._crossings.name(parent, stamp, operands())
+                        self._leaks.used(parent.leaf, top, result)
+                elif parent.oldest_era < stamp.act.era:
+                    self._crossings.look_at(parent, stamp, operands)

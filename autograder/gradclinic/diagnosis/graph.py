@@ -37,10 +37,12 @@ class Stamp:
     index: int  # higher than that of every parent
     parents: tuple[Stamp, ...]
     depth: int
+    oldest_era: int  # of any node that it leads back to
     saves: list[Saved]
     leaf: Leaf | None = None
     is_view: bool = False
-    passed_by: Act | None = None  # the latest backward pass to run it
+    first_pass: Act | None = None  # the first and the latest backward pass to run it
+    latest_pass: Act | None = None
     freed_by: Act | None = None
 
     @property
@@ -150,8 +152,12 @@ class Graph:
         earlier = metadata.get(_KEY)
         if earlier is not None:  # another watch saw it made: keep the line, not that clock
             act = replace(self._history.unseen_act(), site=earlier.act.site)
-        depth = 1 + max([parent.depth for parent in parents]) if parents else 0
-        stamp = Stamp(self._owner, act, name, sequence, self._count, parents, depth, [])
+        depth, oldest = 0, act.era
+        for parent in parents:
+            depth = max(depth, parent.depth + 1)
+            if parent.leaf is None:
+                oldest = min(oldest, parent.oldest_era)
+        stamp = Stamp(self._owner, act, name, sequence, self._count, parents, depth, oldest, [])
         metadata[_KEY] = stamp
         if is_leaf:
             stamp.leaf = self._leaves.of(node.variable)
@@ -166,7 +172,7 @@ class Graph:
             ]
         if earlier is not None and earlier.freed_by is not None:
             stamp.freed_by = replace(act, label="backward", site=earlier.freed_by.site)
-        life = Life(stamp, self._dead.append)  # type: ignore[arg-type]
+        life = Life(stamp, self._dead.append)
         life.cohort, life.saves = self.cohort, stamp.saves
         self.cohorts.setdefault(self.cohort, {})[id(life)] = life
         self.live_nodes += 1
@@ -180,7 +186,7 @@ def _slots(node_type: type) -> tuple[str, ...]:
 
 def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
     """What a node has saved, read without running PyTorch's checks or anybody's unpack hook."""
-    for attribute in _slots(type(node)):
+    for attribute in _slots(node.__class__):
         try:
             raw = getattr(node, attribute)
         except RuntimeError:  # a freed list of tensors

@@ -54,7 +54,7 @@ def overwritten(fault: Fault, saved: Saved, versions: tuple[int, int]) -> Findin
     else:
         kind = "inplace-write"
         message = f"{shown} was changed in place after {fault.stamp.operation} had saved it"
-        fix = advice.inplace_write(write.act.label if write else "", write and write.layer)
+        fix = advice.inplace_write(write.act.label if write else "", write.layer if write else None)
         if write is not None and write.act.label == "__setitem__":
             remarks.append("All slices of a tensor share one version, so a write to any counts.")
     if write is not None and write.layer:
@@ -64,7 +64,9 @@ def overwritten(fault: Fault, saved: Saved, versions: tuple[int, int]) -> Findin
         moments.append(write.act.moment("changed", f"version {versions[0] + 1}"))
         if versions[1] > versions[0] + 1:
             moments[-1] = write.act.moment("changed", f"version {versions[1]} by now")
-    finding = _finding(kind, name, message, fix, fault, write and write.act, moments, remarks)
+    finding = _finding(
+        kind, name, message, fix, fault, write.act if write else None, moments, remarks
+    )
     return _with_root_cause(finding, fault, f"{name} has changed since that graph saved it.")
 
 
@@ -84,7 +86,7 @@ def changed_silently(fault: Fault, saved: Saved) -> Finding:
     message = f"{shown} changed after it was saved, and PyTorch did not notice"
     is_update = write is not None and write.act.is_update
     fix = advice.SILENT_UPDATE if is_update else advice.SILENT_WRITE[route]
-    culprit = write and write.act
+    culprit = write.act if write else None
     finding = _finding("silent-mutation", name, message, fix, fault, culprit, moments, remarks)
     consequence = f"{name} has changed since, with no error, so the gradient is wrong."
     return _with_root_cause(finding, fault, consequence)

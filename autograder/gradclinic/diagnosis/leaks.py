@@ -10,6 +10,8 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from . import advice
 from .cuts import Cuts
 from .events import GraphSize
@@ -17,13 +19,14 @@ from .findings import Finding, Kind
 from .graph import Graph, Stamp, leading_to
 from .history import Act, History
 from .leaves import Leaf
-from .names import Named, named_tensors
+from .names import named_tensors
 from .saves import Saves
 from .sites import Site
 
 _LEAKED_ITERATIONS = 5
 _LEAKED_EVALUATIONS = 10
 _PASSES_WITHOUT_UPDATE = 16  # after these, each backward pass counts as an iteration
+_LONGEST_INNER_LOOP = 32  # meta-learning rightly chains the steps of a short descent
 _SLIDES = 3
 
 
@@ -47,6 +50,7 @@ class Leaks:
         self._history, self._graph, self._saves = history, graph, saves
         self._cuts = cuts
         self._suspects: dict[Site, _Suspect] = {}
+        self._patient: set[Site] = set()  # their graphs wait long for a backward pass
         self._evaluations: dict[Site, tuple[Finding, Leaf]] = {}
         self._uses: dict[tuple[Site, Leaf], _Uses] = {}
         self._last_recurrence = 0
@@ -58,7 +62,7 @@ class Leaks:
         self._passes = 0
         if self._evaluations:
             self._cuts.drop(kept for _, kept in self._evaluations.values())
-        self._iteration_ends(act)
+        self._iteration_ends(act, _LEAKED_ITERATIONS)
         size = GraphSize(self._history.updates, self._graph.live_nodes, self._saves.live_bytes)
         self._history.sizes.add(size)
 
@@ -67,16 +71,16 @@ class Leaks:
         self._uses.clear()
         for site, suspect in list(self._suspects.items()):
             oldest = suspect.oldest()
-            if oldest is not None and oldest.passed_by is None and oldest in stamps:
+            if oldest is not None and oldest.first_pass is None and oldest in stamps:
                 del self._suspects[site]
-                self._look_at = _LEAKED_ITERATIONS
+                self._patient.add(site)
 
-    def after_backward(self, act: Act) -> None:
+    def after_backward(self, act: Act, accumulates: bool) -> None:
         self._passes += 1
         if self._passes > _PASSES_WITHOUT_UPDATE:
-            self._iteration_ends(act)
+            self._iteration_ends(act, _LEAKED_ITERATIONS if accumulates else _LONGEST_INNER_LOOP)
 
-    def used(self, leaf: Leaf, stamp: Stamp) -> None:
+    def used(self, leaf: Leaf, stamp: Stamp, result: Tensor) -> None:
         """An operation has used a parameter. Many such graphs with no backward pass pile up."""
         site = stamp.act.site
         if site.backpropagated or site in self._evaluations:
@@ -93,7 +97,7 @@ class Leaks:
             ]
             uses.stamps = [weakref.ref(s) for s in alive]
             if len(alive) >= _LEAKED_EVALUATIONS and self._is_first_evaluation(alive[0]):
-                kept = self._cuts.follow_values(named.value for named in self._holders(alive))
+                kept = self._cuts.follow_value(result)
                 self._evaluations[site] = (self._finding(alive, stamp.act, evaluation=True), kept)
 
     def finish(self, completed: bool) -> None:
@@ -119,7 +123,7 @@ class Leaks:
             site.frames[-1:] == outer and not site.backpropagated for site in self._evaluations
         )
 
-    def _iteration_ends(self, act: Act) -> None:
+    def _iteration_ends(self, act: Act, least: int) -> None:
         graph = self._graph
         graph.reap()
         graph.cohort += 1
@@ -129,9 +133,11 @@ class Leaks:
             for site, suspect in self._suspects.items():
                 if suspect.oldest() is None and suspect.slides < _SLIDES:
                     self._slide(site, suspect)
-        if count >= self._look_at:
+        if count < _LEAKED_ITERATIONS:
+            self._look_at = _LEAKED_ITERATIONS
+        elif count >= max(least, self._look_at):
             self._look_at = count + 1 + count // 4
-            self._look(act)
+            self._look(act, least)
 
     def _slide(self, site: Site, suspect: _Suspect) -> None:
         """A window of the last few results is bounded, and no leak."""
@@ -140,13 +146,15 @@ class Leaks:
             suspect.slides += 1
             suspect.oldest = weakref.ref(next(iter(pile.values())))
 
-    def _look(self, act: Act) -> None:
-        firsts: dict[Site, dict[int, Stamp]] = {}  # each line's last node in each iteration
+    def _look(self, act: Act, least: int) -> None:
+        # Each line's last node in each iteration. Nodes that one pass used together count as one.
+        lines: dict[Site, dict[Act | int, Stamp]] = {}
         for cohort, stamp in self._graph.stamps():
             if stamp.act.clock:
-                firsts.setdefault(stamp.act.site, {})[cohort] = stamp
-        piles = [list(pile.values()) for pile in firsts.values() if len(pile) >= _LEAKED_ITERATIONS]
-        if not piles or any(pile[0].act.site in self._suspects for pile in piles):
+                lines.setdefault(stamp.act.site, {})[stamp.first_pass or cohort] = stamp
+        piles = [list(pile.values()) for pile in lines.values() if len(pile) >= least]
+        known = self._patient | set(self._suspects)
+        if not piles or any(pile[0].act.site in known for pile in piles):
             return
         # The line nearest to the variable that holds it all is the one to look at.
         pile = max(piles, key=lambda pile: (len(pile), pile[0].index))
@@ -169,7 +177,7 @@ class Leaks:
             remarks.append("No backward pass was seen to use them.")
         if holder is None:
             remarks.append("No variable that holds them was found, so the holder is uncertain.")
-        rerun = oldest.passed_by is not None and oldest.passed_by.clock > pile[-2].act.clock
+        rerun = oldest.latest_pass is not None and oldest.latest_pass.clock > pile[-2].act.clock
         if rerun:
             kind, fix = "carried-state", advice.carried_state(name)
             message = f"{name} was kept from an earlier iteration and leads back into its graph"
@@ -192,19 +200,17 @@ class Leaks:
             saved_event=oldest.act.event,
         )
 
-    def _holders(self, pile: list[Stamp]) -> list[Named]:
-        """The variables that lead to the oldest graph."""
-        live = [stamp for _, stamp in self._graph.stamps()]
-        holding = set(leading_to(live, lambda stamp: stamp is pile[0]))
-        return named_tensors(lambda tensor: self._graph.stamp_of_tensor(tensor) in holding)
-
     def _holder(self, pile: list[Stamp]) -> tuple[str | None, Stamp | None]:
-        graph, found = self._graph, self._holders(pile)
+        """The variable that leads to the oldest graph, and its node."""
+        graph = self._graph
+        live = [stamp for _, stamp in graph.stamps()]
+        holding = set(leading_to(live, lambda stamp: stamp is pile[0]))
+        found = named_tensors(lambda tensor: graph.stamp_of_tensor(tensor) in holding)
         if not found:
             return None, None
         stamps = [graph.stamp_of_tensor(named.value) for named in found]
         # Of `total` and the `mean` made from it, the first is the one that grows.
-        sites = Counter(stamp.act.site for _, stamp in graph.stamps())
+        sites = Counter(stamp.act.site for stamp in live)
         named, stamp = max(
             zip(found, stamps, strict=True),
             key=lambda pair: pair[1] is not None and sites[pair[1].act.site] >= len(pile) - 1,

@@ -67,9 +67,9 @@ def named_tensors(wanted: Callable[[Tensor], bool], innermost_first: bool = Fals
     ]
 
 
-def with_alias(found: Iterable[Named]) -> str | None:
+def with_alias(found: Iterable[str]) -> str | None:
     """The first name, with the others that may be more familiar: `replay[0] (also code)`."""
-    names = list(dict.fromkeys(named.name for named in found))
+    names = list(dict.fromkeys(found))
     if len(names) < 2:
         return names[0] if names else None
     return f"{names[0]} (also {', '.join(names[1:3])})"
@@ -79,12 +79,16 @@ def name_of_memory(tensor: Tensor) -> str | None:
     """The name of a tensor, or of what it is a view or an alias of."""
     key, base = memory_key(tensor), base_of(tensor)
     found = named_tensors(lambda other: memory_key(other) == key, innermost_first=True)
-    if any(named.in_module and isinstance(named.value, nn.Parameter) for named in found):
-        # Several parameters can share one block of memory, and `self` says little about whose.
-        found = named_tensors(lambda other: memory_key(other) == key)
-        return min(found, key=lambda named: (named.value is not base, not named.in_module)).name
+    if any(named.in_module for named in found):
+        # `self` says little about whose it is, so look from the outside.
+        outside = named_tensors(lambda other: memory_key(other) == key)
+        # Several parameters can share one block of memory.
+        owned = min(outside, key=lambda named: (named.value is not base, not named.in_module))
+        if isinstance(owned.value, nn.Parameter):
+            return owned.name
+        found = [owned, *(named for named in found if not named.in_module)]
     found.sort(key=lambda named: (named.value is not base, named.value is not tensor))
-    return with_alias(found)
+    return with_alias(named.name for named in found)
 
 
 def names_of_parameters(parameters: Iterable[Tensor]) -> list[str]:
@@ -143,7 +147,9 @@ def _locals(frame: FrameType) -> list[tuple[str, object]]:
     variables = list(snapshot.items())
     # Before Python 3.13 the frame keeps this snapshot, which would keep its tensors alive. Three
     # references (the frame's, ours, the argument) mean that the user does not hold it as locals().
-    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
+    # A frame that is being traced copies the snapshot back, and would lose its variables.
+    untraced = frame.f_trace is None and sys.gettrace() is None and sys.getprofile() is None
+    if untraced and type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
         code = frame.f_code
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)

@@ -52,7 +52,7 @@ def _seeing_custom_functions(original: Any, watcher: Interceptor) -> Any:
             watcher.guarded(watcher.recorder.applied, cls.__name__, args, result, sequence)
         return result
 
-    return classmethod(apply)  # type: ignore[arg-type]
+    return classmethod(apply)
 
 
 def _keeping_fast_paths(original: Callable[[Any], bool], watcher: Interceptor) -> Any:

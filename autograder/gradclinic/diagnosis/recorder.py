@@ -75,7 +75,7 @@ class Recorder:
             act = self.history.act(name)
             self._forward.made(results, lambda: list(tensors_in(args)), act, sequence)
         if self._cuts.following:
-            self._cuts.operation(name, (args, {}), list(tensors_in(result)))
+            self._cuts.operation(name, (args, {}), list(tensors_in(result)), result)
         if self._saves.exposed:
             self.numpy_writes.start()
 
@@ -155,7 +155,7 @@ class Recorder:
             self._writes.viewed(result, self.history.act(call.name))  # made under no_grad
         if self._cuts.following:
             results = results or list(tensors_in(result))
-            self._cuts.operation(call.name, (call.args, call.kwargs), results)
+            self._cuts.operation(call.name, (call.args, call.kwargs), results, result)
 
     def _after_cut(self, call: Call, result: Any) -> None:
         source = next(tensors_in(call.args), None)
@@ -177,7 +177,7 @@ class Recorder:
         nodes = [node for root in _listed(call.args[0]) if (node := _node(root)) is not None]
         roots = [stamp for node in nodes if (stamp := self._forward.catch_up_node(node, act))]
         asked = _listed(kwargs.get("inputs") if accumulates else call.args[1])
-        inputs = {self._goal(item) for item in asked} if asked else None
+        inputs = {goal for item in asked if (goal := self._goal(item))} if asked else None
         retains = kwargs.get("retain_graph")
         frees = not (kwargs.get("create_graph") if retains is None else retains)
         run = Pass(act, to_run(roots, inputs), frees, accumulates, nodes)
@@ -206,12 +206,13 @@ class Recorder:
             self.history.era += 1
         if run.accumulates:
             self._deposit(run)
-            self._leaks.after_backward(run.act)
+        self._leaks.after_backward(run.act, run.accumulates)
         self._forward.seen_up_to = next_sequence()
 
     def _deposit(self, run: Pass) -> None:
         first_uses = {leaf: stamp.index for leaf, stamp in run.uses.items()}
         leaves = [x for x in run.uses if (t := x.tensor()) is not None and t.grad is not None]
+        leaves.reverse()  # the order in which the forward pass used them, roughly
         run.act.fed_inputs = any(not (x.is_parameter or x.gradients) for x in leaves)
         for leaf in leaves:
             outdated = self._checks.outdated(run, leaf)

@@ -43,7 +43,8 @@ class StaleGrads:
         leaf.gradients += 1
         leaf.looked_at = False
         known = leaf.deposits.get(deposit.backward.site)
-        if (known is None and len(leaf.deposits) < _MOST_DEPOSITS) or (known is not None and deposit.outdated and not known.outdated):
+        has_room = known is None and len(leaf.deposits) < _MOST_DEPOSITS
+        if has_room or (known is not None and deposit.outdated and not known.outdated):
             leaf.deposits[deposit.backward.site] = deposit
 
     def wiped(self, leaf: Leaf, wipe: Act | None) -> None:
@@ -68,7 +69,6 @@ class StaleGrads:
             elif gradient is not None and _is_fresh(leaf, updater):
                 fed.append(leaf)
         updater.steps += 1
-        updater.fed_steps += bool(fed)
         self._check_wiped(updater, wiped, fed, step)
         self._check_thinned(updater, fed, step)
         self._check_reused(updater, fed, step)
@@ -104,7 +104,7 @@ class StaleGrads:
         backward, wipe = wiped[0].lost
         if fed and wipe.label != OPTIMIZER_WIPE:
             return  # dropping some gradients by hand is a way to freeze a layer
-        if backward.consumers and updater.fed_steps:
+        if backward.consumers and (updater.fed_steps or fed):
             return  # a spare gradient from another optimizer's loss
         updater.wiped_steps += 1
         if "wiped" not in updater.habits:
@@ -205,7 +205,7 @@ def _foreign_and_own(leaf: Leaf, updater: Updater) -> tuple[Act, Act] | None:
         # A trunk may rightly collect from the losses of several heads. It is not that if the
         # gradient is the last iteration's, or only passed through on its way to the other
         # optimizer's parameters, or if each loss reaches the other's parameters.
-        theirs = [other for other in foreign.first_uses if other.updater in others]
+        theirs = [other for other in foreign.first_uses if _is_trained_by(other, others)]
         if theirs and (
             own.backward.site.is_above(foreign.backward.site)
             or max(foreign.first_uses[other] for other in theirs) < foreign.first_uses[leaf]
@@ -213,6 +213,14 @@ def _foreign_and_own(leaf: Leaf, updater: Updater) -> tuple[Act, Act] | None:
         ):
             return foreign.backward, own.backward
     return None
+
+
+def _is_trained_by(leaf: Leaf, updaters: set[Hashable]) -> bool:
+    # A nudge by hand to a parameter that has an optimizer is not its update.
+    updater = leaf.updater
+    return (
+        updater is not None and updater in updaters and not (leaf.in_optimizer and updater.by_hand)
+    )
 
 
 def _finding(

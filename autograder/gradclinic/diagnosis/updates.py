@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 
 from torch import Tensor
@@ -30,6 +30,7 @@ class _Step:
     leaves: list[Leaf]
     write: PendingWrite | None
     judged: bool
+    cleared: list[Leaf] = field(default_factory=list)  # wiped by the optimizer itself
 
 
 class Updates:
@@ -122,15 +123,8 @@ class Updates:
             if applies_gradient:
                 self._update_by_hand(leaf, act)
         for _, key in write.targets:
-            leaf = self._gradient_owners.get(key)
-            tensor = leaf and leaf.tensor()
-            gradient = None if tensor is None else tensor.grad
-            if leaf is None or gradient is None or memory_key(gradient) != key:
-                continue
-            if act.label in ("zero_", "_foreach_zero_"):
-                self._wipe(leaf, by)
-            elif leaf.used_by is not None and leaf.added_to_by is None and self.step is None:
-                leaf.clear()  # decayed or overwritten on purpose
+            if key in self._gradient_owners:
+                self._gradient_written(self._gradient_owners[key], key, act, by)
 
     def forget_gradients(self) -> None:
         """Something may have happened to them unobserved."""
@@ -138,15 +132,28 @@ class Updates:
             leaf.clear()
             leaf.lost = None
 
+    def _gradient_written(self, leaf: Leaf, key: int, act: Act, by: FrameType | None) -> None:
+        tensor = leaf.tensor()
+        if tensor is None or tensor.grad is None or memory_key(tensor.grad) != key:
+            return  # that memory is something else's by now
+        if act.label in ("zero_", "_foreach_zero_"):
+            self._wipe(leaf, by)
+        elif leaf.used_by is not None and leaf.added_to_by is None and self.step is None:
+            leaf.clear()  # decayed or overwritten on purpose
+
     def _wipe(self, leaf: Leaf, by: FrameType | None) -> None:
         wipe = None
-        if self.step is None and leaf.deposits:
+        if self.step is not None and leaf.deposits and leaf.used_by is None:
+            self.step.cleared.append(leaf)
+        elif self.step is None and leaf.deposits:
             by_optimizer = by is not None and by.f_code is _OPTIMIZER_CLEARS
             wipe = self._history.act(OPTIMIZER_WIPE if by_optimizer else "zero_grad", "zero_grad")
         self.stale.wiped(leaf, wipe)
 
     def _judge(self, step: _Step) -> None:
         fed = self.stale.update(step.updater, step.leaves, step.act)
+        fed = list(dict.fromkeys(fed + step.cleared))
+        step.updater.fed_steps += bool(fed)
         for leaf in fed:
             leaf.updated_by, leaf.updater = step.act, step.updater
         self.missing.step(step.updater, step.leaves, fed, step.act)

@@ -1,0 +1,52 @@
+"""What the sample programs share.
+
+A program is a function. A broken one carries `@fault`, and the comments `# saved` and `# culprit`
+mark the lines that its finding must give. The labels are model-labelled, checked by running.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    tensor: str
+    raises: bool
+
+
+def fault(kind, tensor="", raises=True):
+    def label(program):
+        program.fault = Fault(kind, tensor, raises)
+        return program
+
+    return label
+
+
+def correct(program):
+    program.fault = None
+    return program
+
+
+def mlp(inputs=4, outputs=1, width=8):
+    return nn.Sequential(nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, outputs))
+
+
+def sgd(*modules, lr=0.05, **options):
+    parameters = [parameter for module in modules for parameter in module.parameters()]
+    return torch.optim.SGD(parameters, lr=lr, **options)
+
+
+def batches(count=8, size=6):
+    return [(torch.randn(size, 4), torch.randn(size, 1)) for _ in range(count)]
+
+
+def update(optimizer, loss, **options):
+    optimizer.zero_grad()
+    loss.backward(**options)
+    optimizer.step()
+
+
+mse = nn.functional.mse_loss

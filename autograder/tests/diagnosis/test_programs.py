@@ -1,0 +1,78 @@
+"""Every sample program, run with and without the watch."""
+
+import inspect
+import re
+
+import pytest
+import torch
+from diagnosis.programs import (
+    correct_patterns,
+    correct_programs,
+    raising_graphs,
+    silent_loops,
+    writes,
+)
+
+from gradclinic.diagnosis import watch
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+PROGRAMS = [
+    program
+    for module in (raising_graphs, writes, silent_loops, correct_patterns, correct_programs)
+    for program in vars(module).values()
+    if inspect.isfunction(program) and hasattr(program, "fault")
+]
+
+
+def each(programs):
+    return pytest.mark.parametrize("program", list(programs), ids=lambda program: program.__name__)
+
+
+def outcome(program):
+    """What it computed or raised, and how much randomness it used, down to the bit."""
+    torch.manual_seed(0)
+    try:
+        return None, bits(program()), bits(torch.get_rng_state())
+    except (RuntimeError, ValueError) as error:
+        return f"{type(error).__name__}: {error}", None, bits(torch.get_rng_state())
+
+
+def bits(value):
+    if isinstance(value, torch.nn.Module):
+        return bits(list(value.state_dict().values()))
+    if isinstance(value, (list, tuple)):
+        return [bits(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return value.detach().reshape(-1).view(torch.uint8).tolist()
+    return value
+
+
+def marked_lines(program, role):
+    lines, first = inspect.getsourcelines(program)
+    return {first + n for n, line in enumerate(lines) if re.search(rf"  # .*\b{role}\b", line)}
+
+
+@each(program for program in PROGRAMS if program.fault)
+def test_a_broken_program_gets_one_finding_with_the_right_lines(program):
+    plain = outcome(program)
+    with watch(show=False) as report:
+        assert outcome(program) == plain
+    assert (plain[0] is not None) == program.fault.raises
+    assert not report.notes
+    assert [finding.kind for finding in report.findings] == [program.fault.kind], str(report)
+    (finding,) = report.findings
+    assert program.fault.tensor in (finding.tensor or "")
+    for role, frames in (("saved", finding.saved_at), ("culprit", finding.culprit_at)):
+        lines = {frame.line for frame in frames if frame.file == inspect.getfile(program)}
+        assert marked_lines(program, role) <= lines, str(finding)
+
+
+@each(program for program in PROGRAMS if not program.fault)
+def test_a_correct_program_is_unchanged_and_gets_no_finding(program):
+    plain = outcome(program)
+    with watch(show=False) as report:
+        assert outcome(program) == plain
+    assert plain[0] is None
+    assert not report.findings, str(report)
+    assert not [note for note in report.notes if "could not be followed" in note]
