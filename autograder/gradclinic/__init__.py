@@ -1,1 +1,28 @@
-"""Grad Clinic."""
+"""Grad Clinic: why PyTorch training loops break, and how to prove a repair right."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .diagnosis.magic import register_magic
+
+if TYPE_CHECKING:
+    from .diagnosis import watch
+    from .student.verbs import check, example, hint, progress
+
+__all__ = ["check", "example", "hint", "progress", "watch"]
+
+register_magic()
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that commands which need no torch do not wait for it.
+    if name not in __all__:
+        raise AttributeError(f"module 'gradclinic' has no attribute {name!r}")
+    home = ".diagnosis" if name == "watch" else ".student.verbs"
+    return getattr(importlib.import_module(home, __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,79 @@
+"""Replays a loop that carries state from update to update, rightly or with a known mistake."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradclinic.runner.exercise import Draw
+from gradclinic.runner.gradients import Suspect, assert_true_gradient
+from gradclinic.runner.mistakes import Diagnosis
+from gradclinic.runner.recording import Run, Step
+
+# (model, state left by the last segment or None, index) -> (loss, state)
+Segment = Callable[[Any, Any, int], tuple[Tensor, Any]]
+
+
+@dataclass(frozen=True)
+class Variation:
+    """The loop with one mistake in it."""
+
+    diagnosis: Diagnosis
+    explanation: str
+    segment: Segment
+
+
+def replay(run: Run, segment: Segment) -> Iterator[Tensor]:
+    """Each update's loss at that update's weights. Use each before asking for the next."""
+    state = None
+    for index, step in enumerate(run.steps):
+        loss, state = segment(run.load(step.weights), state, index)
+        yield loss
+
+
+def assert_true_gradients(run: Run, right: Segment, variations: Iterable[Variation]) -> None:
+    true = [run.gradient_of(loss) for loss in replay(run, right)]
+    variations = list(variations)
+    for step, gradient in zip(run.steps, true, strict=True):
+        assert_true_gradient(run, step, gradient, suspects=_suspects(run, step, variations))
+
+
+def uncut(segment: Segment) -> list[Variation]:
+    """`segment` keeps the history of its state, and the errors that follow are silenced."""
+
+    def with_copies(model: Any, state: Any, index: int) -> tuple[Tensor, Any]:
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+            return segment(model, state, index)
+
+    explanation = (
+        "Its backward pass ran on past the last update, into a graph that was built at older "
+        "weights. The error that should have stopped it has been silenced, and the state still "
+        "carries its history."
+    )
+    return [Variation(Diagnosis.NOT_CUT, explanation, s) for s in (segment, with_copies)]
+
+
+def episode_ends(draw: Draw, updates: int, length: int, slots: int) -> Tensor:
+    """[updates, length, slots], true where an episode ends.
+
+    In every stretch one slot ends midway, one ends at the very last step, and one runs on.
+    Without any of the three, some wrong loop would give right gradients.
+    """
+    ends = torch.rand(updates, length, slots) < 0.15
+    for stretch in ends:
+        midway, at_the_end, running = draw.rng.sample(range(slots), 3)
+        stretch[draw.rng.randint(1, length - 3), midway] = True
+        stretch[-1, at_the_end] = True
+        stretch[:, running] = False
+    return ends.to(draw.device)
+
+
+def _suspects(run: Run, step: Step, variations: list[Variation]) -> Iterator[Suspect]:
+    for variation in variations:
+        loss = next(itertools.islice(replay(run, variation.segment), step.number - 1, None))
+        yield Suspect(variation.diagnosis, variation.explanation, run.gradient_of(loss))

@@ -1,0 +1,103 @@
+"""The `gradclinic` command. Each subcommand imports its own code, to start quickly."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+MISUSE = 2
+
+app = typer.Typer(
+    help="Grad Clinic: why PyTorch training loops break, and how to prove a repair right.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        typer.echo(f"gradclinic: {error}", err=True)
+        raise typer.Exit(MISUSE) from None
+    except ModuleNotFoundError as error:
+        advice = 'In the repository, run: pip install -e ".[instructor]"'
+        typer.echo(f"gradclinic: this command needs {error.name}. {advice}", err=True)
+        raise typer.Exit(MISUSE) from None
+
+
+@app.command()
+def check(
+    name: Annotated[str, typer.Argument(help="The exercise, such as stored_outputs.")],
+    file: Annotated[Path, typer.Argument(help="A .py or .ipynb file that defines the answer.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda (cuda if there is one).")] = None,
+    seed: Annotated[int | None, typer.Option(help="Picks the data, sizes and weights.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds for the answer (10).")] = None,
+) -> None:
+    """Check an answer. Exits with 0 on full marks, 1 on fewer, 2 on misuse."""
+    from .student.file_check import check_file
+
+    with _one_line_errors():
+        result = check_file(name, file, device, seed, timeout)
+    print(json.dumps(result.to_json(), indent=2) if as_json else result)
+    raise typer.Exit(0 if result.passed else 1)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def explain(
+    script: Annotated[Path, typer.Argument(help="A Python script, as it is.")],
+    args: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", metavar="OUT", help="Also write the findings here.")
+    ] = None,
+) -> None:
+    """Run a script and explain its autograd faults. Exits with 0 on none, 1 on some, else 2."""
+    from .diagnosis.script import explain_script
+
+    raise typer.Exit(explain_script(script, args or [], json_path))
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(help="Where the copy goes.")]) -> None:
+    """Make a working copy of the course, or add what is missing to one. Overwrites nothing."""
+    from .authoring.layout import find_course
+    from .authoring.working_copy import make_working_copy
+
+    with _one_line_errors():
+        print(make_working_copy(find_course(), folder))
+
+
+@app.command()
+def build(
+    only_check: Annotated[
+        bool, typer.Option("--check", help="Write nothing; exit with 1 if any is out of date.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace edited notebooks too.")] = False,
+) -> None:
+    """Generate the notebooks from their sources."""
+    with _one_line_errors():
+        from .authoring.build import outdated, write
+        from .authoring.layout import find_course
+
+        course = find_course()
+        notebooks = outdated(course)
+        if not only_check:
+            write(notebooks, force)
+    for path in notebooks:
+        print("out of date:" if only_check else "wrote", path.relative_to(course.root))
+    if not notebooks:
+        print("Every notebook is up to date.")
+    raise typer.Exit(1 if only_check and notebooks else 0)
+
+
+def main() -> None:
+    if hasattr(sys.stdout, "reconfigure") and sys.argv[1:2] != ["explain"]:
+        sys.stdout.reconfigure(errors="replace")  # a student's line may not fit the console
+    app(prog_name="gradclinic")

@@ -1,0 +1,133 @@
+"""Calls a student's function, and turns every way that it can end into a value or a Mistake."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import pytest
+import torch
+
+from gradclinic.diagnosis.findings import Frame
+from gradclinic.diagnosis.sites import is_users
+
+from .console import Printed, private_console
+from .kernel_state import answer_defaults
+from .lines import failing_lines, line_of, quote
+from .mistakes import Diagnosis, Mistake
+from .time_limit import TimeUp, call_within
+
+LONGEST_ERROR = 320
+_EXITS = (SystemExit, pytest.skip.Exception, pytest.xfail.Exception, pytest.exit.Exception)
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any
+    line: Frame | None  # where the function returned
+
+
+@dataclass
+class Answer:
+    """A student's function, with one time limit for all of its calls."""
+
+    function: Callable[..., Any]
+    name: str
+    device: torch.device
+    time_limit: float
+    printed: Printed = field(default_factory=Printed)
+    seconds_used: float = 0.0
+
+    def call(self, arguments: tuple[Any, ...]) -> Returned:
+        self._require_signature(arguments)
+        started = time.monotonic()
+        try:
+            with private_console(self.printed), answer_defaults(self.device):
+                remaining = self.time_limit - self.seconds_used
+                returned = call_within(remaining, lambda: self._call(arguments))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            raise describe_ending(error, "Your function", self.time_limit) from None
+        finally:
+            self.seconds_used += time.monotonic() - started
+        if inspect.isgenerator(returned.value) or inspect.iscoroutine(returned.value):
+            returned.value.close()
+            raise Mistake(
+                Diagnosis.RETURN_TYPE,
+                f"`{self.name}` returned a {type(returned.value).__name__}, whose code has not "
+                "run yet. It must do its work when it is called, and return the result.",
+            )
+        return returned
+
+    def _require_signature(self, arguments: tuple[Any, ...]) -> None:
+        try:
+            inspect.signature(self.function, follow_wrapped=False).bind(*arguments)
+        except ValueError:  # it has no signature to read
+            return
+        except TypeError as error:
+            raise Mistake(
+                Diagnosis.CRASH,
+                f"`{self.name}` is called with {len(arguments)} positional arguments, and yours "
+                f"cannot take them ({error}). Keep the `def` line that the exercise gives.",
+            ) from None
+
+    def _call(self, arguments: tuple[Any, ...]) -> Returned:
+        # A finished frame still knows its last line, which is the `return`.
+        frames: list[FrameType] = []
+
+        def note_first_frame(frame: FrameType, event: str, _argument: Any) -> None:
+            if event == "call" and is_users(frame.f_code.co_filename):
+                frames.append(frame)
+                sys.setprofile(None)
+
+        if sys.getprofile() is None:
+            sys.setprofile(note_first_frame)
+        try:
+            value = self.function(*arguments)
+        finally:
+            if sys.getprofile() is note_first_frame:
+                sys.setprofile(None)
+        return Returned(value, line_of(frames.pop()) if frames else None)
+
+
+def describe_ending(error: BaseException, subject: str, time_limit: float) -> Mistake:
+    """A short account of an exception, with the student's lines and nobody else's."""
+    lines = [quote(line) for line in failing_lines(error)]
+    if isinstance(error, TimeUp):
+        return Mistake(
+            Diagnosis.TIME_LIMIT,
+            f"{subject} was stopped at the time limit of {time_limit:g} s. A right answer needs "
+            "a fraction of a second: look for a loop that never ends.",
+            *lines,
+        )
+    if isinstance(error, _EXITS):
+        return Mistake(
+            Diagnosis.EXITED,
+            f"{subject} tried to exit or to skip the check, which earns nothing.",
+            *lines,
+        )
+    summary = _summary(error)
+    advice = ""
+    if re.search(r"\b(Float|float(32)?)\b.*\b(Double|double|float64)\b|Double.*Float", summary):
+        advice = "The checks run in float64. A tensor that names no dtype will match."
+    return Mistake(Diagnosis.CRASH, f"{subject} raised {summary}", *lines, advice)
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        text = error.msg if isinstance(error, SyntaxError) else str(error)
+    except Exception:
+        text = ""
+    # PyTorch's further sentences recommend retain_graph=True or anomaly mode.
+    first = re.split(r"(?<=[.?!])\s+(?=[A-Z])|\n", (text or "").strip())[0]
+    if len(first) > LONGEST_ERROR:
+        first = first[:LONGEST_ERROR] + "..."
+    first = first.encode(errors="replace").decode()
+    return f"{type(error).__name__}: {first}" if first else f"{type(error).__name__}."

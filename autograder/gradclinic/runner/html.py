@@ -1,0 +1,76 @@
+"""Results as HTML. Colours are translucent or inherited, so light and dark themes both work."""
+
+from __future__ import annotations
+
+import base64
+import re
+from html import escape
+
+from .result import Outcome, Result
+
+GREEN, AMBER, BLUE = "#2e9e5b", "#d9822b", "#3f86d4"
+_PRE = (
+    "margin:.5em 0;padding:.6em .8em;background:rgba(128,128,128,.13);border:0;color:inherit;"
+    "border-radius:4px;white-space:pre;overflow-x:auto;font-size:.9em;line-height:1.45"
+)
+
+
+def panel(colour: str, title: str, body: str) -> str:
+    # The two classes stop MathJax from reading a student's dollar signs as mathematics.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore" style="border-left:4px solid {colour};'
+        f"background:{colour}14;padding:.7em 1em;margin:.3em 0;max-width:62em;line-height:1.5;"
+        f'text-align:left"><div style="font-weight:600">{escape(title)}</div>{body}</div>'
+    )
+
+
+def prose(text: str) -> str:
+    """Escaped text, with `backticks` as code."""
+    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text))
+
+
+def paragraph(text: str) -> str:
+    return f'<div style="margin:.5em 0">{prose(text)}</div>'
+
+
+def result_html(result: Result) -> str:
+    body = "".join(_check_html(check) for check in result.checks)
+    body += "".join(paragraph(text) for text in (result.note, result.debrief) if text)
+    if result.printed:
+        printed = _preformatted(result.printed)
+        body += f"<details><summary>What your function printed</summary>{printed}</details>"
+    return panel(GREEN if result.passed else AMBER, result.headline, body)
+
+
+def _check_html(check: Outcome) -> str:
+    if check.passed:
+        return f"<div>✓ {prose(check.claim)}</div>"
+    if not check.reached:
+        return f'<div style="opacity:.65">○ {prose(check.claim)} <i>Not reached.</i></div>'
+    # An indented line of a message quotes code.
+    detail = "".join(
+        _preformatted(line.strip()) if line.startswith("  ") else paragraph(line)
+        for line in check.message.splitlines()
+    )
+    if check.finding:
+        detail += _preformatted(check.finding)
+    return (
+        f'<div style="font-weight:600">✗ {prose(check.claim)}</div>'
+        f'<div style="margin:0 0 .5em 1.2em">{detail}{_picture(check)}</div>'
+    )
+
+
+def _preformatted(text: str) -> str:
+    return f'<pre style="{_PRE}">{escape(text)}</pre>'
+
+
+def _picture(check: Outcome) -> str:
+    if check.gradients is None:
+        return ""
+    from gradclinic.pictures import draw_gradients, png_bytes
+
+    png = base64.b64encode(png_bytes(draw_gradients(*check.gradients))).decode()
+    return (
+        f'<img src="data:image/png;base64,{png}" style="max-width:min(100%,46em)" '
+        'alt="Your gradient beside the true one, by parameter">'
+    )

@@ -1,0 +1,157 @@
+"""The checks that every training loop must pass, and assertions for the ones that differ."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .answer import Returned
+from .gradients import RELATIVE_TOLERANCE, name_list, name_of
+from .lines import quote
+from .mistakes import Diagnosis, Mistake
+from .recording import MOST_STEPS, Run, Weights
+
+
+class LoopChecks:
+    """The base of an exercise's test class. Its checks run first, in this order."""
+
+    def test_runs_to_the_end(self, run: Run) -> None:
+        """The function runs to its end."""
+        if run.failure:
+            raise run.failure
+
+    def test_leaves_the_data_alone(self, run: Run) -> None:
+        """The data is left as it was given."""
+        if not _equal(run.problem.data, run.reference.data):
+            raise Mistake(
+                Diagnosis.CHANGED_DATA,
+                "The data that your function was given is no longer what it was. A loop that "
+                "edits, reorders or removes its data trains on another problem, and its caller "
+                "may need that data again. Look for an in-place operation on an argument.",
+            )
+
+    def test_only_the_optimizer_changes_weights(self, run: Run) -> None:
+        """The weights change through `step()` of the given optimizer, and in no other way."""
+        # Weights that no optimizer holds, such as a target network's, are the exercise's affair.
+        optimized = run.reference.optimized_names()
+        expected = {name: run.initial[name] for name in optimized}
+        for step in run.steps:
+            _assert_unmoved(expected, step.weights, f"before {name_of(run, step)}")
+            for name, parameter in run.load(step.weights).named_parameters():
+                gradient = step.gradient.get(name)
+                parameter.grad = None if gradient is None else gradient.clone()
+            run.reference.optimizers[step.optimizer].step()
+            expected = {name: step.after[name] for name in optimized}
+            if _moved(expected, dict(run.reference.model.named_parameters())):
+                raise Mistake(
+                    Diagnosis.BYPASSED_OPTIMIZER,
+                    f"In {name_of(run, step)}, the weights did not move as the given optimizer "
+                    "moves them. Its settings, its state or its parameters were changed.",
+                    quote(step.line),
+                )
+        if len(run.steps) < MOST_STEPS:
+            when = "after the last step" if run.steps else "although `step()` was never called"
+            _assert_unmoved(expected, run.final, when)
+
+
+def assert_step_count(run: Run, expected: int, rule: str) -> None:
+    """Each call of the answer stepped each optimizer `expected` times. `rule` says why."""
+    if not run.steps:
+        raise Mistake(
+            Diagnosis.NO_UPDATE,
+            "Your function never took an optimizer step, so nothing was trained.",
+            rule,
+        )
+    for call in range(len(run.problem.calls)):
+        for name in run.problem.optimizers:
+            taken = sum(step.optimizer == name for step in run.steps_of(call))
+            if taken != expected:
+                whose = f"The {name}'s" if len(run.problem.optimizers) > 1 else "The"
+                count = f"at least {taken}" if len(run.steps) == MOST_STEPS else str(taken)
+                raise Mistake(
+                    Diagnosis.UPDATE_COUNT,
+                    f"{whose} optimizer took {count} step{'' if taken == 1 else 's'}, where it "
+                    f"should take {expected}.",
+                    rule,
+                )
+
+
+def assert_returned_losses(
+    returned: Returned, expected: Sequence[float | Sequence[float]], what: str
+) -> None:
+    """The answer returned these floats. An entry that is a sequence lists its accepted values."""
+    value, where = returned.value, quote(returned.line)
+    wanted = f"It should return {len(expected)} floats: {what}."
+    is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
+    if not is_sequence:
+        got = "None" if value is None else f"one {type(value).__name__}"
+        raise Mistake(Diagnosis.RETURN_TYPE, f"Your function returned {got}.", where, wanted)
+    for entry in value:
+        if isinstance(entry, bool) or not isinstance(entry, numbers.Real):
+            opening = f"What your function returned holds a {type(entry).__name__}, not a float."
+            if isinstance(entry, Tensor) and entry.grad_fn:
+                opening += " A loss that is kept as a tensor keeps its graph too."
+            raise Mistake(Diagnosis.RETURN_TYPE, opening, where, wanted)
+    if len(value) != len(expected):
+        opening = f"Your function returned {len(value)} value{'' if len(value) == 1 else 's'}."
+        raise Mistake(Diagnosis.RETURN_VALUE, opening, where, wanted)
+    for number, (entry, right) in enumerate(zip(value, expected, strict=True), 1):
+        accepted = right if isinstance(right, Sequence) else [right]
+        if not any(_close(entry, candidate) for candidate in accepted):
+            raise Mistake(
+                Diagnosis.RETURN_VALUE,
+                f"The updates are right, but returned value {number} is {float(entry):.6g}, and "
+                f"the loss behind that update was {accepted[0]:.6g}.",
+                where,
+                wanted,
+            )
+
+
+def _close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=RELATIVE_TOLERANCE, abs_tol=1e-7)
+
+
+def _assert_unmoved(expected: Weights, found: Weights, when: str) -> None:
+    if moved := _moved(expected, found):
+        raise Mistake(
+            Diagnosis.BYPASSED_OPTIMIZER,
+            f"{name_list(moved)} changed {when}, so not through the optimizer that you were "
+            "given. A write that goes around it skips its momentum. A write through `.data` also "
+            "goes around autograd's version counter: the error vanishes and its cause stays.",
+        )
+
+
+def _moved(expected: Weights, found: Weights) -> list[str]:
+    return [
+        name
+        for name, weight in expected.items()
+        if not _alike(weight, found[name])
+        or not torch.allclose(weight, found[name], rtol=1e-9, atol=1e-11, equal_nan=True)
+    ]
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Tensor):
+        return _alike(a, b) and torch.equal(a, b)
+    if isinstance(a, np.ndarray):
+        return np.array_equal(a, b)
+    if dataclasses.is_dataclass(a):
+        return _equal(vars(a), vars(b))
+    if isinstance(a, Mapping):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return bool(a == b)

@@ -1,0 +1,99 @@
+"""The outcome of checking an answer, as data, text and JSON. Importing it needs no torch."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .mistakes import Diagnosis
+
+if TYPE_CHECKING:
+    from .mistakes import GradientPair
+
+NOT_REACHED = "Not reached: an earlier check failed."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One check. `message` is the mistake if it failed, and empty if it passed."""
+
+    name: str
+    claim: str
+    passed: bool
+    message: str = ""
+    diagnosis: Diagnosis | None = None
+    finding: str = ""  # what `watch` saw, without its advice
+    gradients: GradientPair | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def reached(self) -> bool:
+        return self.passed or self.diagnosis is not None
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """The verdict on one answer."""
+
+    exercise: str
+    score: float
+    max_score: float
+    checks: tuple[Outcome, ...]
+    device: str = "cpu"
+    debrief: str = ""
+    printed: str = ""
+    note: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.score == self.max_score
+
+    @property
+    def failures(self) -> list[Outcome]:
+        return [check for check in self.checks if check.diagnosis]
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        return next((check.diagnosis for check in self.failures), None)
+
+    @property
+    def headline(self) -> str:
+        tally = f"{sum(check.passed for check in self.checks)} of {len(self.checks)} checks pass"
+        return f"{self.exercise}: {'passed' if self.passed else 'not yet'} ({tally})"
+
+    @property
+    def points(self) -> str:
+        return f"{self.score:g} of {self.max_score:g} points"
+
+    def __str__(self) -> str:
+        parts = [text for check in self.failures for text in (check.message, check.finding)]
+        if self.printed and not self.passed:
+            parts.append("Your function printed:\n" + textwrap.indent(self.printed, "  | "))
+        parts += [self.note, textwrap.fill(self.debrief, 96), self.points]
+        return self.headline + "\n" + textwrap.indent("\n".join(filter(None, parts)), "  ")
+
+    def __repr__(self) -> str:
+        return f"<{self.headline}, {self.points}>"
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        # nbgrader scores a test cell by its result's plain text, and gives full marks unless
+        # that is a bare number. People see the HTML.
+        return {"text/plain": repr(float(self.score)), "text/html": f"<b>{self.points}</b>"}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "exercise": self.exercise,
+            "score": self.score,
+            "max_score": self.max_score,
+            "checks": [
+                {
+                    "name": check.name,
+                    "passed": check.passed,
+                    "message": "\n".join(filter(None, [check.message, check.finding])),
+                }
+                for check in self.checks
+            ],
+        }

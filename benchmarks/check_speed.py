@@ -1,0 +1,51 @@
+"""How long a check takes in a warm process, drawing its HTML and picture included."""
+
+import statistics
+import sys
+import time
+from typing import Any
+
+from gradclinic.authoring.layout import find_course
+from gradclinic.authoring.sources import read_exercise
+from gradclinic.checks import all_exercises
+from gradclinic.runner.exercise import Exercise
+from gradclinic.runner.html import result_html
+from gradclinic.runner.session import run_checks
+from gradclinic.runner.settings import choose_settings
+
+MEDIAN_TARGET, SLOWEST_TARGET = 0.3, 2.0
+
+
+def seconds_to_check(exercise: Exercise, code: str) -> float:
+    namespace: dict[str, Any] = {"__name__": "answer"}
+    exec(compile(code, "answer.py", "exec"), namespace)
+    started = time.perf_counter()
+    result_html(run_checks(exercise, namespace[exercise.function], choose_settings()))
+    return time.perf_counter() - started
+
+
+def main() -> int:
+    course = find_course()
+    attempts = {
+        exercise: read_exercise(course.exercise_source(exercise.module, exercise.name)).attempts
+        for exercise in all_exercises()
+    }
+    first = next(iter(attempts))
+    for attempt in attempts[first]:  # loads torch's optimizers, pytest and matplotlib's fonts
+        seconds_to_check(first, attempt.code)
+
+    print(f"Seconds for a check on {choose_settings().device}")
+    print(f"{'':24}{'answers':>8}{'median':>8}{'slowest':>9}")
+    everything: list[float] = []
+    for exercise, own in attempts.items():
+        times = [seconds_to_check(exercise, attempt.code) for attempt in own]
+        everything += times
+        print(f"{exercise.name:24}{len(times):8}{statistics.median(times):8.2f}{max(times):9.2f}")
+    median, slowest = statistics.median(everything), max(everything)
+    print(f"{'all':24}{len(everything):8}{median:8.2f}{slowest:9.2f}")
+    print(f"{'target':24}{'':8}{MEDIAN_TARGET:8.2f}{SLOWEST_TARGET:9.2f}")
+    return int(median > MEDIAN_TARGET or slowest > SLOWEST_TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
