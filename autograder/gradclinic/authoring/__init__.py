@@ -1,0 +1,1 @@
+"""Turns sources into notebooks, and notebooks into a working copy."""

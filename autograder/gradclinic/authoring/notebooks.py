@@ -1,0 +1,125 @@
+"""Assembles the lessons, the welcome page and nbgrader's source notebooks."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from gradclinic.runner.answer_file import fingerprint
+from gradclinic.runner.exercise import Exercise
+
+from .layout import WELCOME, Course
+from .sources import read_cells, read_exercise
+from .stamp import stamp
+
+COURSE_MAP = "<!-- course map -->"
+
+_INTRODUCTION = """\
+# Exercises: {title}
+
+These follow [the lesson](../../course/{module}.ipynb). Each gives you a broken loop. Run it, find
+the fault, repair the function in its own cell, and run the check.
+
+The check compares the gradient at each of your optimizer steps with the true one. Any correct loop
+passes, and making the error go away is not enough. In every exercise:
+
+- Keep the function's name and arguments. Helper functions, prints and progress bars are fine.
+- Change the weights only with `step()` of the optimizers that you are given, and leave their
+  settings and the data as they are.
+- Assume no sizes. The check uses several, in float64, on a GPU if there is one. A tensor that you
+  make without naming a dtype or a device will match."""
+
+
+def lesson_notebook(course: Course, name: str) -> NotebookNode:
+    cells = read_cells(course.lesson_source(name))
+    for number, cell in enumerate(cells, 1):
+        cell.id = f"{name}-{number}"
+        cell.source = cell.source.strip()
+        # What a cell `raises` and `shows` is for the tests: here it would spoil the prediction.
+        tags = cell.metadata.get("tags", [])
+        if "raises" in cell.metadata:
+            tags.append("raises-exception")  # lets "Run All" go on past the error
+        cell.metadata = {"tags": tags} if tags else {}
+    return _notebook(cells)
+
+
+def welcome_notebook(course: Course, exercises: Sequence[Exercise]) -> NotebookNode:
+    rows = ["| Lesson | Exercises |", "|:--|:--|"]
+    for module in course.modules:
+        names = ", ".join(e.name for e in exercises if e.module == module)
+        lesson = f"[{lesson_title(course, module)}]({module}.ipynb)"
+        rows.append(f"| {lesson} | [{names}](../exercises/{module}/{module}.ipynb) |")
+    notebook = lesson_notebook(course, WELCOME)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace(COURSE_MAP, "\n".join(rows))
+    return stamp(notebook)
+
+
+def solutions_notebook(course: Course, module: str, exercises: Sequence[Exercise]) -> NotebookNode:
+    introduction = _INTRODUCTION.format(title=lesson_title(course, module), module=module)
+    cells = [
+        new_markdown_cell(introduction, id="introduction"),
+        _graded_cell("setup", "import torch\n\nimport gradclinic", locked=True),
+    ]
+    for exercise in exercises:
+        if exercise.module == module:
+            cells += _exercise_cells(course, exercise)
+    cells += [
+        new_markdown_cell("## Your progress", id="progress-heading"),
+        new_code_cell("gradclinic.progress()", id="progress"),
+    ]
+    return _notebook(cells)
+
+
+def lesson_title(course: Course, module: str) -> str:
+    path = course.lesson_source(module)
+    heading: str = read_cells(path)[0].source.splitlines()[0]
+    if not heading.startswith("# "):
+        raise ValueError(f"{path} must begin with a Markdown cell that holds the lesson's title.")
+    return heading.removeprefix("# ")
+
+
+def _exercise_cells(course: Course, exercise: Exercise) -> list[NotebookNode]:
+    name = exercise.name
+    source = read_exercise(course.exercise_source(exercise.module, name))
+    statement = [
+        f"## {exercise.number}. {exercise.title}",
+        f"`{name}` · {exercise.difficulty} · about {exercise.minutes} minutes · "
+        f"{exercise.points} points",
+        source.statement,
+    ]
+    if exercise.given:
+        code = "\n\n".join(inspect.getsource(given) for given in exercise.given)
+        statement.append(
+            "<details><summary><b>The code that you are given</b></summary>\n\n"
+            f"```python\n{code}```\n\n</details>"
+        )
+    answer = _graded_cell(name, source.solution.code, solution=True)
+    answer.metadata["gradclinic"] = {"starter": source.starter.code}
+    trial = {"tags": ["raises-exception"], "gradclinic": {"try_it": fingerprint(source.try_it)}}
+    check = f'gradclinic.check("{name}", {exercise.function})'
+    hints = f'Stuck? Run `gradclinic.hint("{name}")` in a new cell, once for each of three hints.'
+    return [
+        new_markdown_cell("\n\n".join(statement), id=f"{name}-statement"),
+        answer,
+        new_code_cell(source.try_it, id=f"{name}-try-it", metadata=trial),
+        _graded_cell(f"{name}_check", check, grade=True, locked=True, points=exercise.points),
+        new_markdown_cell(hints, id=f"{name}-hints"),
+    ]
+
+
+def _graded_cell(grade_id: str, source: str, **settings: Any) -> NotebookNode:
+    flags = dict.fromkeys(("grade", "locked", "solution", "task"), False)
+    nbgrader = {**flags, "grade_id": grade_id, "schema_version": 3, **settings}
+    cell: NotebookNode = new_code_cell(source, id=grade_id, metadata={"nbgrader": nbgrader})
+    return cell
+
+
+def _notebook(cells: list[NotebookNode]) -> NotebookNode:
+    kernel = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
+    metadata = {"kernelspec": kernel, "language_info": {"name": "python"}}
+    return stamp(new_notebook(cells=cells, metadata=metadata))

@@ -1,0 +1,524 @@
+# %% [markdown]
+# # 4. Optimizer steps
+#
+# The most confusing in-place error comes from a loop that seems to have no in-place operation. It
+# has one, and every training loop does: `optimizer.step()`.
+#
+# After this lesson you will be able to:
+#
+# - tell from the order of forward passes, backward passes and steps whether a graph is stale;
+# - say what gradient a silenced loop really computes;
+# - choose between the two right repairs, which are different algorithms;
+# - keep the gradients of two optimizers apart.
+#
+# It rests on two facts. A forward pass builds a **graph**, whose nodes **save** the tensors that
+# their derivatives will need. And every tensor has a **version counter**, which goes up when the
+# tensor is written in place.
+
+# %%
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+
+import gradclinic
+from gradclinic.pictures import draw_gradients, draw_graph, draw_timeline, new_figure
+
+torch.manual_seed(0)
+x_a, x_b = torch.randn(2, 16, 3)
+y_a, y_b = x_a.sum(1, keepdim=True), x_b.sum(1, keepdim=True)
+
+
+def make_model():
+    """The same small network at every call, so that we can compare experiments."""
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
+
+
+# %% [markdown]
+# ## A loop with no in-place operation
+#
+# We compute the losses of two batches, A and B, and then train on each.
+#
+# **Predict.** One line of the next cell fails. Which?
+#
+# <details><summary>Answer</summary>
+#
+# `loss_b.backward()`. The update for A goes through, and so the cause lies three lines above the
+# line that fails.
+#
+# </details>
+
+# %% raises="[8, 1]"
+model = make_model()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
+
+loss_a = mse_loss(model(x_a), y_a)
+loss_b = mse_loss(model(x_b), y_b)
+
+optimizer.zero_grad()
+loss_a.backward()
+optimizer.step()
+
+optimizer.zero_grad()
+loss_b.backward()
+optimizer.step()
+
+# %% [markdown]
+# The last line of the error gives two clues: a tensor of shape `[8, 1]`, and a version that is one
+# higher than expected. Look for that tensor among the parameters.
+
+# %% shows="2.weight  shape .1, 8.  version 2"
+for name, parameter in model.named_parameters():
+    print(f"{name:8}  shape {list(parameter.shape)!s:6}  version {parameter._version}")
+
+# %% [markdown]
+# Nothing has the shape `[8, 1]`, but `2.weight` is `[1, 8]`. A `Linear` layer multiplies by the
+# transpose of its weight, and the error describes that transposed view. The version went from 0 to
+# 1 when the layer was initialised. Something has written to it once more.
+#
+# ## A step is a write
+#
+# **Predict.** After a step, is the weight a new tensor, or the old one with new numbers in it? And
+# what does the step do to its version?
+#
+# <details><summary>Answer</summary>
+#
+# It is the old tensor, in the same memory, and its version has gone up. The model and the
+# optimizer both hold that one tensor, and writing into it is how the optimizer changes the model.
+#
+# </details>
+
+# %% shows=["SGD    same memory: True  version 0 -> 1", "AdamW  same memory: True  version 0 -> 2"]
+for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+    weight = torch.ones(3, requires_grad=True)
+    weight.sum().backward()
+    address = weight.data_ptr()
+    kind([weight], lr=0.1).step()
+    same = weight.data_ptr() == address
+    print(f"{kind.__name__:6} same memory: {same}  version 0 -> {weight._version}")
+
+# %% [markdown]
+# The counter counts writes, not steps: AdamW writes once for its weight decay and once for the
+# update.
+#
+# To see why the write matters, shrink the network to two numbers. The hidden value is
+# $h = w_1 x$, the prediction is $w_2 h$, its **residual** is $r = w_2 h - y$, and the loss is
+# $r^2 / 2$. We start at $w_1 = 2$, $w_2 = 1$, and again compute both losses first.
+
+# %%
+w1 = torch.tensor(2.0, requires_grad=True)
+w2 = torch.tensor(1.0, requires_grad=True)
+
+
+def tiny_loss(x, y):
+    h = w1 * torch.tensor(x)
+    return (w2 * h - y) ** 2 / 2
+
+
+loss_a = tiny_loss(x=1.0, y=0.0)
+loss_b = tiny_loss(x=2.0, y=3.0)
+draw_graph(loss_b, {"w1": w1, "w2": w2}, title="The graph of loss_b, before any step")
+
+# %% [markdown]
+# Each card is an operation, with the tensors that it saved. The second multiplication saved `w2`,
+# because the derivative of $w_2 h$ with respect to $h$ is $w_2$. It did not copy the weight. It
+# kept the tensor itself, and noted its version.
+#
+# **Predict.** We now update on A. The step changes both `w1` and `w2`. How many cards of B's graph
+# does that spoil?
+#
+# <details><summary>Answer</summary>
+#
+# One. The first multiplication never saved `w1`: it would need it only for a gradient with respect
+# to $x$, and nobody asked for that.
+#
+# </details>
+
+# %% shows="w1 = 1.8, w2 = 0.6"
+loss_a.backward()
+torch.optim.SGD([w1, w2], lr=0.1).step()
+print(f"w1 = {w1.item():.1f}, w2 = {w2.item():.1f}")
+draw_graph(loss_b, {"w1": w1, "w2": w2}, title="The same graph, after the step for A")
+
+# %% [markdown]
+# We call such a graph **stale**: a weight that it saved has been updated since. The value that its
+# backward pass needs, $w_2 = 1$, no longer exists anywhere.
+#
+# ## What the error saves you from
+#
+# Suppose that PyTorch carried on. By the chain rule,
+#
+# $$\frac{\partial L}{\partial w_1} = r \, w_2 \, x , \qquad
+#   \frac{\partial L}{\partial w_2} = r \, h .$$
+#
+# Batch B has $x = 2$ and $y = 3$. Its backward pass takes $r$ and $h$ from the forward pass, where
+# they were computed and saved. But it reads $w_2$ from the weight, as that is *now*.
+#
+# **Predict.** Work out the three rows on paper: all at the old weights $(2, 1)$; all at the new
+# weights $(1.8, 0.6)$; and the old $r$ and $h$ with the new $w_2$.
+#
+# <details><summary>Answer</summary>
+#
+# | Weights | $h$ | $r$ | $w_2$ | Gradient for $w_1$ | Gradient for $w_2$ |
+# |:--|--:|--:|--:|--:|--:|
+# | old | 4 | 1 | 1 | 2 | 4 |
+# | new | 3.6 | -0.84 | 0.6 | -1.008 | -3.024 |
+# | mixed | 4 | 1 | 0.6 | 1.2 | 4 |
+#
+# </details>
+#
+# We can make PyTorch compute the third row. A write through `.data` changes the numbers without
+# touching the version counter, so the backward pass suspects nothing.
+
+
+# %% shows=["old     2.000   4.000", "new    -1.008  -3.024", "mixed   1.200   4.000"]
+def tiny_gradient(forward_at, backward_at):
+    w1.data.fill_(forward_at[0])
+    w2.data.fill_(forward_at[1])
+    loss = tiny_loss(x=2.0, y=3.0)
+    w1.data.fill_(backward_at[0])
+    w2.data.fill_(backward_at[1])
+    return torch.autograd.grad(loss, [w1, w2])
+
+
+old, new = (2.0, 1.0), (1.8, 0.6)
+for name, weights in {"old": (old, old), "new": (new, new), "mixed": (old, new)}.items():
+    for_w1, for_w2 = tiny_gradient(*weights)
+    print(f"{name:6}{for_w1:7.3f} {for_w2:7.3f}")
+
+# %% [markdown]
+# The first two rows are both real gradients, of one loss at two places. The update for B is made
+# at the new weights, so the second row is the one that it should use: the **true gradient**.
+#
+# The third row is neither. And here it points the wrong way. The step for A has already brought
+# the prediction for B from 4, too high, down to 2.16, too low. The stale graph still remembers
+# "too high", and pushes it lower.
+#
+# ## The popular cures, measured
+#
+# Back to the small network. The next function runs our broken loop with a cure of our choice, and
+# returns two gradients for the second update: the one that the loop would use, and the true one,
+# from a fresh forward pass at the same weights. The **relative error** is the length of their
+# difference over the length of the true gradient.
+
+
+# %%
+def gradient(loss, model):
+    names, parameters = zip(*model.named_parameters())
+    return dict(zip(names, torch.autograd.grad(loss, parameters, materialize_grads=True)))
+
+
+def relative_error(used, true):
+    difference = torch.cat([(used[name] - true[name]).flatten() for name in true])
+    return (difference.norm() / torch.cat([g.flatten() for g in true.values()]).norm()).item()
+
+
+def second_update(cure, lr=0.2):
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr, fused=cure == "fused=True")
+    loss_a, loss_b = mse_loss(model(x_a), y_a), mse_loss(model(x_b), y_b)
+
+    loss_a.backward(retain_graph=cure == "retain_graph=True")
+    if cure == "update through .data":
+        for parameter in model.parameters():
+            parameter.data -= lr * parameter.grad
+    else:
+        optimizer.step()
+
+    if cure == "clone the loss":
+        loss_b = loss_b.clone()
+    if cure == "wrap the loss in a new tensor":
+        loss_b = torch.tensor(loss_b.item(), requires_grad=True)
+    if cure == "run the forward pass again":
+        loss_b = mse_loss(model(x_b), y_b)
+    return gradient(loss_b, model), gradient(mse_loss(model(x_b), y_b), model)
+
+
+# %% [markdown]
+# **Predict.** Which of the six cures below still raise? Of those that run, which give the true
+# gradient?
+#
+# <details><summary>Answer</summary>
+#
+# The first two still raise. The other four run, and only the last of them is right.
+#
+# </details>
+
+# %% shows=["retain_graph=True +still raises", "clone the loss +still", "again +0%", "tensor +100%"]
+for cure in [
+    "retain_graph=True",
+    "clone the loss",
+    "wrap the loss in a new tensor",
+    "update through .data",
+    "fused=True",
+    "run the forward pass again",
+]:
+    try:
+        print(f"{cure:31} {relative_error(*second_update(cure)):4.0%} from the true gradient")
+    except RuntimeError:
+        print(f"{cure:31} still raises")
+
+# %% [markdown]
+# - **`retain_graph=True`** stops a backward pass from freeing its own saved tensors. But nothing
+#   of B's was freed. Its weight is still there, with other numbers in it.
+# - **Cloning the loss** adds one node to the end of the same stale graph.
+# - **A new tensor** has no graph at all. The backward pass ends where it begins, no weight gets a
+#   gradient, and the loop trains nothing.
+# - **`.data`** gives the mixed gradient that you worked out by hand.
+# - **`fused=True`** gives exactly the same one. That is a surprise, because it is a legitimate
+#   option for speed, and we come back to it below.
+#
+# Here is the mixed gradient, parameter by parameter.
+
+# %%
+draw_gradients(*second_update("update through .data"), labels=("through .data", "true"))
+
+# %% [markdown]
+# ### "But it worked in PyTorch 1.4"
+#
+# Before version 1.5, the built-in optimizers wrote their updates through `.data`. So loops like
+# ours ran without complaint, and computed the mixed gradient. Version 1.5 made the optimizers'
+# writes count, and a good deal of published code began to raise. Going back to 1.4, or back to
+# `.data`, brings the silence back and the wrong gradient with it.
+#
+# How could nobody notice? Vary the learning rate.
+
+# %%
+rates = torch.logspace(-4, -0.5, 15).tolist()
+errors = [relative_error(*second_update("update through .data", lr)) for lr in rates]
+
+figure, axes = new_figure()
+axes.loglog(rates, errors, marker="o")
+axes.set(xlabel="learning rate", ylabel="relative error", title="A graph that is one update old")
+figure
+
+# %% [markdown]
+# The error grows in proportion to how far the weights have moved. With small steps and a graph that
+# is one update old, the gradient is only slightly wrong, and the model may well train. That is why
+# the fault survives. It grows when you raise the learning rate or keep outputs for longer, and
+# then nothing in the loss curve says why.
+#
+# ## Stale graphs that raise nothing
+#
+# PyTorch raises only if the backward pass reads a saved tensor whose version has changed. That
+# leaves two gaps.
+#
+# **Predict.** We run the opening loop on a single `Linear` layer. Does it raise?
+#
+# <details><summary>Answer</summary>
+#
+# No. Like `w1` above, a first layer whose input needs no gradient does not save its weight. The
+# backward pass never reads it, and gives the gradient at the *old* weights.
+#
+# </details>
+
+# %% shows="from the gradient at the old weights: 0%"
+torch.manual_seed(1)
+layer = nn.Linear(3, 1)
+loss_a, loss_b = mse_loss(layer(x_a), y_a), mse_loss(layer(x_b), y_b)
+at_old = gradient(mse_loss(layer(x_b), y_b), layer)
+
+loss_a.backward()
+torch.optim.SGD(layer.parameters(), lr=0.2).step()
+
+used, true = gradient(loss_b, layer), gradient(mse_loss(layer(x_b), y_b), layer)
+print(f"from the true gradient: {relative_error(used, true):.0%}")
+print(f"from the gradient at the old weights: {relative_error(used, at_old):.0%}")
+
+# %% [markdown]
+# So a loop can run for months and begin to raise on the day that you add a layer. The new layer
+# did not cause the fault. It exposed it.
+#
+# The second gap is the fused optimizer, which does its whole update in one kernel.
+
+# %% shows=["fused=True  weight 0.9  version 0", "fused=False weight 0.9  version 1"]
+for fused in (False, True):
+    weight = torch.ones(1, requires_grad=True)
+    weight.sum().backward()
+    torch.optim.Adam([weight], lr=0.1, fused=fused).step()
+    print(f"fused={fused!s:5} weight {weight.item():.1f}  version {weight._version}")
+
+# %% [markdown]
+# In PyTorch 2.13, the fused step changes the weight and leaves its version alone. (If your output
+# differs, your release has closed this gap.) In a correct loop that is harmless. But it switches
+# the alarm off, so run a new loop once without `fused=True`.
+#
+# The lesson of both gaps: **a loop that raises nothing has not been shown to be right.**
+#
+# ## Finding it in a real program
+#
+# With plain PyTorch, take three steps:
+#
+# 1. Match the shape in the error against `named_parameters()`, transposed too. If a weight fits,
+#    suspect a step before you suspect a `+=`.
+# 2. Find the forward pass that the failing loss came from. If that is hard, run once inside
+#    `torch.autograd.detect_anomaly()`, which prints its line.
+# 3. Read on from there to the failing `backward()`, and find the `step()` in between.
+#
+# `gradclinic.watch()` does the three for you, and sees through `.data` and fused steps too. Here it
+# is on the fused loop, which raises nothing.
+
+# %% shows=["2.weight", "optimizer.step"]
+model = make_model()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.2, fused=True)
+
+with gradclinic.watch() as report:
+    loss_a = mse_loss(model(x_a), y_a)
+    loss_b = mse_loss(model(x_b), y_b)
+    for loss in (loss_a, loss_b):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+# %%
+draw_timeline(report)
+
+# %% [markdown]
+# Every stale graph has this shape: **saved, changed, needed**. To repair it, get the change out
+# from between the other two.
+#
+# ## Two repairs, two algorithms
+#
+# You can move the forward pass to after the step. Or you can move the step to after the backward
+# pass.
+#
+# **Predict.** Both are correct. Do they end at the same weights?
+#
+# <details><summary>Answer</summary>
+#
+# No. The first takes two updates, and B's gradient sees the result of A's. The second takes one
+# update, with both gradients from the starting weights.
+#
+# </details>
+
+# %% shows=["forward pass moved: w1 = 1.9008, w2 = 0.9024", "step moved: +w1 = 1.6000, w2 = 0.2000"]
+optimizer = torch.optim.SGD([w1, w2], lr=0.1)
+examples = [(1.0, 0.0), (2.0, 3.0)]
+
+
+@torch.no_grad()
+def start_again():
+    w1.fill_(2.0)
+    w2.fill_(1.0)
+
+
+start_again()
+for x, y in examples:
+    optimizer.zero_grad()
+    tiny_loss(x, y).backward()
+    optimizer.step()
+print(f"forward pass moved: w1 = {w1.item():.4f}, w2 = {w2.item():.4f}")
+
+start_again()
+optimizer.zero_grad()
+for loss in [tiny_loss(x, y) for x, y in examples]:
+    loss.backward()  # adds to .grad
+optimizer.step()
+print(f"step moved:         w1 = {w1.item():.4f}, w2 = {w2.item():.4f}")
+
+# %% [markdown]
+# The error cannot choose for you. Ask what the loop is meant to compute. If each loss deserves an
+# update of its own, move the forward pass. If the losses are parts of one objective, or if the
+# forward pass cannot be repeated, move the step.
+#
+# ## Two optimizers
+#
+# Moving the step has a trap when there is more than one optimizer. Say that a **maker** produces
+# something and a **judge** scores it. The maker wants a high score, and the judge wants to give a
+# low one. Each has its own optimizer. A GAN is built this way, and so is an actor with its critic.
+#
+# One number for each will do: the maker outputs $m = 2$, and the judge scores it as $s = j \, m$
+# with $j = 3$. The maker's loss is $-s$. The judge's loss is $s^2 / 2$, so its own gradient is
+# $s \, m = 12$. The maker's is $-j = -3$.
+#
+# **Predict.** To keep the graph fresh, we run both backward passes before either step. What is in
+# `j.grad` and `m.grad` then?
+#
+# <details><summary>Answer</summary>
+#
+# 10 and 15. Each loss depends on both numbers, and `backward()` knows nothing of optimizers: it
+# adds to the `.grad` of every weight that it reaches. The judge gets $12 - 2$, and the maker gets
+# $-3 + 18$.
+#
+# </details>
+
+
+# %% shows="judge 10.0, maker 15.0"
+def players():
+    return torch.tensor(3.0, requires_grad=True), torch.tensor(2.0, requires_grad=True)
+
+
+j, m = players()
+judge_loss, maker_loss = (j * m) ** 2 / 2, -(j * m)
+judge_loss.backward()
+maker_loss.backward()
+print(f"judge {j.grad}, maker {m.grad}")
+
+# %% [markdown]
+# No error, and the maker's gradient has the wrong sign: it is now helping the judge. There are two
+# good ways to keep the gradients apart. **`backward(inputs=...)`** names the weights whose `.grad`
+# a backward pass may add to. **Freezing** a weight with `requires_grad_(False)` during a forward
+# pass leaves it out of that graph's gradients.
+
+# %% shows=["inputs=:  judge 12.0, maker -3.0", "freezing: judge 12.0, maker -3.0"]
+j, m = players()
+judge_loss, maker_loss = (j * m) ** 2 / 2, -(j * m)
+judge_loss.backward(inputs=[j])
+maker_loss.backward(inputs=[m])
+print(f"inputs=:  judge {j.grad}, maker {m.grad}")
+
+j, m = players()
+judge_loss = (j * m.detach()) ** 2 / 2  # to the judge, the maker's output is just data
+j.requires_grad_(False)
+maker_loss = -(j * m)
+j.requires_grad_(True)
+judge_loss.backward()
+maker_loss.backward()
+print(f"freezing: judge {j.grad}, maker {m.grad}")
+
+# %% [markdown]
+# The two sides differ. The judge does not need the maker's graph, so it can take the maker's output
+# detached. But the maker's gradient has to pass *through* the judge, and detaching the score would
+# cut it off. Freezing lets it through.
+#
+# **Predict.** The judge was frozen while the maker's loss was built. May the judge now take its
+# step before the maker's backward pass?
+#
+# <details><summary>Answer</summary>
+#
+# No. Frozen means that `j` gets no gradient. The maker's gradient is still $-j$, so the graph still
+# saved `j`, and the step still makes it stale.
+#
+# </details>
+
+# %% raises="modified by an inplace operation"
+j, m = players()
+j.requires_grad_(False)
+maker_loss = -(j * m)
+j.requires_grad_(True)
+
+((j * m.detach()) ** 2 / 2).backward()
+torch.optim.SGD([j], lr=0.1).step()
+maker_loss.backward()
+
+# %% [markdown]
+# So the two repairs return, under new names. In an **alternating** update, one player steps, and
+# the other's loss is built afterwards. In a **simultaneous** update, both gradients are taken
+# first, kept apart, and then both players step. In the alternating one, a stray gradient does no
+# harm as long as `zero_grad()` clears it before its owner's next backward pass.
+#
+# ## Summary
+#
+# - `optimizer.step()` writes into the weights in place. A graph that saved one of them is **stale**
+#   from then on.
+# - A stale backward pass would mix old activations with new weights. That is the gradient at
+#   neither the old weights nor the new.
+# - `retain_graph=True` does not help. `.data` and a fused step only silence the error, and a first
+#   layer never raises it.
+# - Repair the order. Move the forward pass to after the step, or the step to after the backward
+#   pass, whichever the loop is meant to compute.
+# - `backward()` adds to every `.grad` that it reaches. With several optimizers, use `inputs=`,
+#   freeze, or clear the strays in time.
+#
+# Now repair three loops of this kind in
+# [the exercises](../exercises/04_optimizer_steps/04_optimizer_steps.ipynb).
