@@ -1,0 +1,52 @@
+PYTHON ?= python3
+COPY ?= my-course
+BIN := .venv/bin
+READY := .venv/.ready
+# Jupyter refuses to start as root, as in a container, unless told to.
+JUPYTER_FLAGS += $(if $(filter 0,$(shell id -u)),--allow-root)
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help setup lab formgrader demo build test test-slow lint bench
+
+help:  ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 13
+
+setup: $(READY)  ## Install everything into .venv
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Grad Clinic needs Python 3.11 or newer. Name one: make PYTHON=python3.12 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+lab: $(READY)  ## Open the course in JupyterLab, on your own copy
+	$(BIN)/gradclinic init "$(COPY)"
+	cd "$(COPY)" && "$(CURDIR)/$(BIN)/jupyter" lab $(JUPYTER_FLAGS) \
+		--LabApp.default_url=/lab/tree/course/welcome.ipynb
+
+formgrader: $(READY)  ## Open JupyterLab with nbgrader's Formgrader, to grade a class
+	$(BIN)/jupyter lab $(JUPYTER_FLAGS)
+
+demo: $(READY)  ## Grade a small sample class
+	$(BIN)/python -m gradclinic.classroom.demo
+
+build: $(READY)  ## Regenerate the notebooks from their sources
+	$(BIN)/gradclinic build
+
+lint: $(READY)  ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint  ## Lint, run the tests, and execute every notebook
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+test-slow: $(READY)  ## Run the lessons' optional training cells
+	$(BIN)/pytest -m slow
+
+bench: $(READY)  ## Measure the speed of the checks and the cost of watching
+	$(BIN)/python benchmarks/check_speed.py
+	$(BIN)/python benchmarks/watch_cost.py

@@ -1,0 +1,43 @@
+"""Every starter, solution, right answer and wrong fix gets the verdict that its source names."""
+
+import os
+
+import pytest
+from support import grade, source_of
+
+from gradclinic.checks import all_exercises
+from gradclinic.runner.mistakes import Diagnosis
+
+SEEDS = range(int(os.environ.get("GRADCLINIC_TEST_SEEDS", "3")))
+EXERCISES = [pytest.param(exercise, id=exercise.name) for exercise in all_exercises()]
+ATTEMPTS = [
+    pytest.param(exercise, attempt, id=f"{exercise.name}-{attempt.title}")
+    for exercise in all_exercises()
+    for attempt in source_of(exercise.name).attempts
+]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("exercise", "attempt"), ATTEMPTS)
+def test_attempt_gets_its_verdict(exercise, attempt, device):
+    for seed in SEEDS:
+        result = grade(exercise.name, attempt.code, seed, device)
+        assert result.diagnosis == attempt.diagnosis, f"seed {seed}\n{result}"
+        assert result.score == attempt.score(exercise.points), f"seed {seed}\n{result}"
+        assert result.device == device or exercise.cpu_only or not result.passed
+
+
+@pytest.mark.parametrize("exercise", EXERCISES)
+@pytest.mark.parametrize("body", ["pass", "return [0.0, 0.0]"])
+def test_a_function_that_never_trains_earns_nothing(exercise, body):
+    result = grade(exercise.name, f"def {exercise.function}(*arguments): {body}")
+    assert (result.score, result.diagnosis) == (0, Diagnosis.NO_UPDATE)
+
+
+@pytest.mark.parametrize("exercise", EXERCISES)
+def test_exercise_is_fully_written(exercise):
+    source = source_of(exercise.name)
+    assert len(set(exercise.hints)) == 3 and all(exercise.hints) and exercise.debrief
+    assert exercise.function in source.statement and exercise.function in source.try_it
+    assert len({attempt.code for attempt in source.attempts}) == len(source.attempts)
+    assert source.starter.score(exercise.points) == 0

@@ -1,0 +1,84 @@
+"""Every committed notebook runs in a real kernel, and does what its text says."""
+
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from support import COURSE
+
+from gradclinic.authoring.layout import WELCOME
+from gradclinic.authoring.sources import read_cells
+from gradclinic.checks import all_exercises
+
+
+def execute(path, folder):
+    notebook = nbformat.read(path, as_version=4)
+    resources = {"metadata": {"path": str(folder)}}
+    client = NotebookClient(notebook, timeout=900, resources=resources, shutdown_kernel="immediate")
+    return client.execute()
+
+
+def errors(cell):
+    outputs = cell.get("outputs", [])
+    return [f"{o.ename}: {o.evalue}" for o in outputs if o.output_type == "error"]
+
+
+def shown(cell):
+    outputs = cell.get("outputs", [])
+    return "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
+
+
+def assert_lesson_keeps_its_word(name, folder):
+    notebook = execute(COURSE.lesson(name), folder)
+    for source, cell in zip(read_cells(COURSE.lesson_source(name)), notebook.cells, strict=True):
+        if "raises" in source.metadata:
+            assert source.metadata["raises"] in "".join(errors(cell)), cell.source
+        patterns = source.metadata.get("shows", [])
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            assert re.search(pattern, shown(cell)), f"{pattern}\n{shown(cell)}"
+    return notebook
+
+
+@pytest.fixture(autouse=True)
+def inline_pictures(monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
+    monkeypatch.setenv("GRADCLINIC_DEVICE", "cpu")
+
+
+@pytest.mark.parametrize("name", [WELCOME, *COURSE.modules])
+def test_lesson(name, tmp_path):
+    notebook = assert_lesson_keeps_its_word(name, tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert name == WELCOME or any("image/png" in output.get("data", {}) for output in outputs)
+
+
+@pytest.mark.parametrize("module", COURSE.modules)
+def test_solutions_score_full_marks(module, tmp_path):
+    cells = {cell.id: cell for cell in execute(COURSE.solutions(module), tmp_path).cells}
+    assert not [error for cell in cells.values() for error in errors(cell)]
+    for exercise in all_exercises():
+        if exercise.module == module:
+            report, score = cells[f"{exercise.name}_check"].outputs
+            assert "passed" in report.data["text/html"]
+            assert float(score.data["text/plain"]) == exercise.points
+
+
+@pytest.mark.parametrize("module", COURSE.modules)
+def test_starters_show_their_symptom_and_score_nothing(module, tmp_path):
+    cells = {cell.id: cell for cell in execute(COURSE.exercises(module), tmp_path).cells}
+    for exercise in all_exercises():
+        if exercise.module == module:
+            trial = cells[f"{exercise.name}-try-it"]
+            assert trial.outputs and all(e.startswith("RuntimeError") for e in errors(trial))
+            report, score = cells[f"{exercise.name}_check"].outputs
+            assert "not yet" in report.data["text/html"]
+            assert float(score.data["text/plain"]) == 0
+
+
+@pytest.mark.parametrize("path", COURSE.student_notebooks(), ids=lambda path: path.stem)
+def test_links_lead_somewhere(path):
+    cells = nbformat.read(path, as_version=4).cells
+    text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    links = re.findall(r"\]\(([^)\s]+\.ipynb)\)", text)
+    assert links and all((path.parent / link).is_file() for link in links)
