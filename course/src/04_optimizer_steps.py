@@ -105,7 +105,7 @@ for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
 # $h = w_1 x$, the prediction is $w_2 h$, its **residual** is $r = w_2 h - y$, and the loss is
 # $r^2 / 2$. We start at $w_1 = 2$, $w_2 = 1$, and again compute both losses first.
 
-# %%
+# %% figure="fresh_graph"
 w1 = torch.tensor(2.0, requires_grad=True)
 w2 = torch.tensor(1.0, requires_grad=True)
 
@@ -134,7 +134,7 @@ draw_graph(loss_b, {"w1": w1, "w2": w2}, title="The graph of loss_b, before any 
 #
 # </details>
 
-# %% shows="w1 = 1.8, w2 = 0.6"
+# %% figure="stale_graph" shows="w1 = 1.8, w2 = 0.6"
 loss_a.backward()
 torch.optim.SGD([w1, w2], lr=0.1).step()
 print(f"w1 = {w1.item():.1f}, w2 = {w2.item():.1f}")
@@ -270,7 +270,7 @@ for cure in [
 #
 # Here is the mixed gradient, parameter by parameter.
 
-# %%
+# %% figure="mixed_gradient"
 draw_gradients(*second_update("update through .data"), labels=("through .data", "true"))
 
 # %% [markdown]
@@ -283,7 +283,7 @@ draw_gradients(*second_update("update through .data"), labels=("through .data", 
 #
 # How could nobody notice? Vary the learning rate.
 
-# %%
+# %% figure="error_by_rate"
 rates = torch.logspace(-4, -0.5, 15).tolist()
 errors = [relative_error(*second_update("update through .data", lr)) for lr in rates]
 
@@ -370,7 +370,7 @@ with gradclinic.watch() as report:
         loss.backward()
         optimizer.step()
 
-# %%
+# %% figure="timeline"
 draw_timeline(report)
 
 # %% [markdown]

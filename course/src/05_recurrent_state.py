@@ -102,7 +102,7 @@ train(retain_graph=True)
 #
 # </details>
 
-# %%
+# %% figure="carried_graph"
 w = torch.tensor(0.5, requires_grad=True)
 
 
@@ -126,7 +126,7 @@ draw_graph({"h4": h4}, {"w": w, "h2": h2}, title="The second chunk leads back in
 #
 # `detach()` gives a tensor with the same values and no history.
 
-# %% shows="values: 1.5 and 1.5 +history: AddBackward0 and None"
+# %% figure="detached_graph" shows="1.5 and 1.5 +history: AddBackward0 and None"
 carried = h2.detach()
 print(f"values: {h2} and {carried}   history: {h2.grad_fn.name()} and {carried.grad_fn}")
 draw_graph({"h4": advance(carried, 2)}, {"w": w, "h2": carried}, title="From h2.detach()")
@@ -179,7 +179,7 @@ for name, carry in {
 # The dropped term is a real loss. Here is how strongly the last prediction of a 24-step stretch
 # depends on each input, as the backward pass sees it with and without cuts.
 
-# %% shows="inputs that get a gradient: 24 without cuts, 8 with"
+# %% figure="reach" shows="inputs that get a gradient: 24 without cuts, 8 with"
 model = Forecaster()
 
 
@@ -272,7 +272,7 @@ for name, cure in cures.items():
 # with new weights. It has a second cost: the graph is never let go.
 
 
-# %%
+# %% figure="growth"
 def watched_run(carry, retain_graph):
     model = Forecaster()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, fused=True)

@@ -43,6 +43,8 @@ def lesson_notebook(course: Course, name: str) -> NotebookNode:
         tags = cell.metadata.get("tags", [])
         if "raises" in cell.metadata:
             tags.append("raises-exception")  # lets "Run All" go on past the error
+        if "slow" in tags:
+            tags.append("skip-execution")  # for nbconvert and its like; a student can run it
         cell.metadata = {"tags": tags} if tags else {}
     return _notebook(cells)
 

@@ -12,10 +12,12 @@ from gradclinic.authoring.sources import read_cells
 from gradclinic.checks import all_exercises
 
 
-def execute(path, folder):
+def execute(path, folder, slow=False):
     notebook = nbformat.read(path, as_version=4)
     resources = {"metadata": {"path": str(folder)}}
     client = NotebookClient(notebook, timeout=900, resources=resources, shutdown_kernel="immediate")
+    if slow:
+        client.skip_cells_with_tag = "none"
     return client.execute()
 
 
@@ -29,9 +31,15 @@ def shown(cell):
     return "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
 
 
-def assert_lesson_keeps_its_word(name, folder):
-    notebook = execute(COURSE.lesson(name), folder)
+def is_slow(cell):
+    return "slow" in cell.metadata.get("tags", [])
+
+
+def assert_lesson_keeps_its_word(name, folder, slow=False):
+    notebook = execute(COURSE.lesson(name), folder, slow)
     for source, cell in zip(read_cells(COURSE.lesson_source(name)), notebook.cells, strict=True):
+        if is_slow(source) and not slow:
+            continue
         if "raises" in source.metadata:
             assert source.metadata["raises"] in "".join(errors(cell)), cell.source
         patterns = source.metadata.get("shows", [])
@@ -51,6 +59,15 @@ def test_lesson(name, tmp_path):
     notebook = assert_lesson_keeps_its_word(name, tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert name == WELCOME or any("image/png" in output.get("data", {}) for output in outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "module", [m for m in COURSE.modules if any(map(is_slow, read_cells(COURSE.lesson_source(m))))]
+)
+def test_optional_training(module, tmp_path):
+    notebook = assert_lesson_keeps_its_word(module, tmp_path, slow=True)
+    assert all(cell.execution_count for cell in notebook.cells if is_slow(cell))
 
 
 @pytest.mark.parametrize("module", COURSE.modules)
