@@ -15,6 +15,7 @@ from .history import Act, History
 from .leaves import Leaf
 from .names import named_tensors, names_of_parameters, with_alias
 from .saves import Saved, Write
+from .tensors import shape_of
 
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 _SHAPE = re.compile(r"\[[\w.]+ (\[[\d, ]*\])\]")
@@ -96,26 +97,17 @@ class BackwardChecks:
             return False
         now, expected = int(versions[1]), int(versions[2])
 
-        def fit(stamp: Stamp, saved: Saved) -> int:
-            tensor = saved.tensor()
-            if saved.unchecked:
-                return 0
-            if saved.guessed:
-                bumped = saved.bumped_by is not None and saved.version == expected
-                return int(bumped or (saved.version == expected + 1 and saved.slot == "target"))
-            if tensor is None or tensor._version != now:
-                return 0
-            if shape and not tensor.is_nested and str(list(tensor.shape)) != shape[1]:
-                return 0
-            # The version on record is later than the true one if the saving operation wrote to
-            # the tensor itself, or if it ran out of sight.
-            return 2 if saved.version == expected else int(_stale_from_the_start(stamp, saved))
-
-        pairs = [(stamp, saved) for stamp in run.stamps for saved in stamp.saves]
-        fitting = [pair for pair in pairs if fit(*pair)]
+        fitting = [
+            (stamp, saved)
+            for stamp in run.stamps
+            for saved in stamp.saves
+            if _fits(saved, now, expected, shape[1] if shape else None)
+        ]
         if not fitting:
             return False
-        stamp, saved = max(fitting, key=lambda pair: (pair[0].sequence, fit(*pair)))
+        stamp, saved = max(
+            fitting, key=lambda p: (not p[1].guessed, p[0].sequence, p[1].version == expected)
+        )
         if saved.version > expected:
             saved.bumped_by = Write(stamp.act, "") if stamp.act.in_place else None
         self._report(graph_faults.overwritten(self._fault(run, stamp), saved, (expected, now)))
@@ -186,9 +178,19 @@ class BackwardChecks:
             self._history.report(_key(finding), finding, raised=True)
 
 
-def _stale_from_the_start(stamp: Stamp, saved: Saved) -> bool:
-    act = stamp.act
-    return act.clock == 0 or act.approximate or (act.in_place and not saved.slot.startswith("res"))
+def _fits(saved: Saved, now: int, expected: int, shape: str | None) -> bool:
+    """Whether PyTorch's message can be about this tensor."""
+    tensor, act = saved.tensor(), saved.by
+    if saved.guessed:
+        overwritten_later = saved.bumped_by is not None and saved.version == expected
+        return overwritten_later or (saved.slot == "target" and saved.version == expected + 1)
+    if saved.unchecked or tensor is None or tensor._version != now:
+        return False
+    if shape is not None and shape_of(tensor) != shape:
+        return False
+    # The version on record is too high if the operation ran out of sight, or wrote to its input.
+    late = act.clock == 0 or act.approximate or (act.in_place and "result" not in saved.slot)
+    return saved.version == expected or (late and saved.version > expected)
 
 
 def _key(finding: Finding) -> Hashable:

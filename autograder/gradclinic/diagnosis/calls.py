@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from types import FrameType
 from typing import Any
@@ -79,8 +79,18 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     caller: FrameType | None
-    sequence: int = 0  # the number that the first node it makes will get
-    state: Any = field(default=None)  # what the recorder noted before the call
+    sequence: int  # the number that the first node it makes will get
+    state: Any = None  # what the recorder noted before the call
+
+    def only_reads(self) -> bool:
+        if self.role in (Role.WRITE, Role.BACKWARD, Role.SET_DATA):
+            return False
+        kwargs = self.kwargs
+        return not kwargs or not (
+            kwargs.get("inplace") is True
+            or kwargs.get("out") is not None
+            or kwargs.get("max_norm") is not None
+        )
 
     def operands(self) -> list[Tensor]:
         return [*tensors_in(self.args), *tensors_in(self.kwargs)]

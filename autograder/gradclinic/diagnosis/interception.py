@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction, _are_functorch_transforms_active
+from torch._C._autograd import _get_sequence_nr as next_sequence
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -36,21 +37,26 @@ class Interceptor(TorchFunctionMode):
         self.listening = False
         self._thread = threading.get_ident()
         self._process = os.getpid()
-        self._place: int | None = None  # in the stack of modes, while taken off it
+        self._place: int | None = None  # in the stack of modes, while off it for a step
+        self._compiled_before = 0
         self._installed = ExitStack()
 
     def start(self) -> None:
+        _keep_own_code_from_compiler()
+        self._compiled_before = _compilations()
         install = self._installed
         install.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         install.callback(register_optimizer_step_post_hook(self._after_step).remove)
         install.enter_context(patches.installed(self))
-        install.callback(self.step_aside)
+        install.callback(_take_off_the_stack, self)
         torch._C._push_on_torch_function_stack(self)
         self.listening = True
 
     def stop(self) -> None:
         self.listening = False
         self._installed.close()
+        if _compilations() != self._compiled_before:
+            self.recorder.history.note(patches.COMPILED)
 
     def suspend(self) -> None:
         """Make way for a watch inside this one."""
@@ -61,26 +67,17 @@ class Interceptor(TorchFunctionMode):
         self.recorder.take_over_from(inner)
         self.listening = True
 
-    def step_aside(self) -> None:
-        """Leave the stack of modes, wherever in it this one is."""
-        modes = _pop_all_modes()
-        if self in modes:
-            self._place = modes.index(self)
-            modes.remove(self)
-        _push_modes(modes)
-
-    def step_back(self) -> None:
-        if self._place is not None:
-            modes = _pop_all_modes()
-            modes.insert(self._place, self)
-            _push_modes(modes)
-            self._place = None
+    def unwatched(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        place = _take_off_the_stack(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _put_on_the_stack(self, place)
 
     def is_watching_here(self) -> bool:
-        return self.listening and (threading.get_ident(), os.getpid()) == (
-            self._thread,
-            self._process,
-        )
+        here = threading.get_ident() == self._thread and os.getpid() == self._process
+        return here and self.listening
 
     def __torch_function__(
         self,
@@ -99,8 +96,8 @@ class Interceptor(TorchFunctionMode):
         if _are_functorch_transforms_active():
             self.recorder.history.note("The inside of a torch.func transform is not watched.")
             return func(*args, **kwargs)
-        call = Call(func, name, role, args, kwargs, sys._getframe(1))
-        followed = self.guarded(self.recorder.before, call)
+        call = Call(func, name, role, args, kwargs, sys._getframe(1), next_sequence())
+        followed = call.only_reads() or self.guarded(self.recorder.before, call)
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
@@ -130,7 +127,7 @@ class Interceptor(TorchFunctionMode):
             self.recorder.history.note(patches.THREADS)
             self.recorder.updates.forget_gradients()
             return
-        self.step_back()  # in case the last step raised
+        self._step_back()  # in case the last step raised
         has_closure = any(callable(value) for value in (*args[1:], *kwargs.values()))
         # A stock optimizer's dozens of calls hold no surprise, and are most of a small model's.
         unobserved = (
@@ -140,13 +137,36 @@ class Interceptor(TorchFunctionMode):
         )
         self.guarded(self.recorder.updates.before_step, optimizer, has_closure, unobserved)
         if unobserved:
-            self.step_aside()
+            self._place = _take_off_the_stack(self)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if is_compiling() or not self.is_watching_here() or _is_inner_step(sys._getframe(1)):
             return
-        self.step_back()
+        self._step_back()
         self.guarded(self.recorder.updates.after_step)
+
+    def _step_back(self) -> None:
+        place, self._place = self._place, None
+        _put_on_the_stack(self, place)
+
+
+def _keep_own_code_from_compiler() -> None:
+    for function in (
+        Interceptor.__torch_function__,
+        Interceptor._before_step,
+        Interceptor._after_step,
+        Interceptor.guarded,
+        Interceptor.unwatched,
+        Interceptor.is_watching_here,
+        _take_off_the_stack,
+        _put_on_the_stack,
+    ):
+        patches.keep_from_compiler(function, callees_too=True)
+
+
+def _compilations() -> int:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return 0 if utilities is None else sum(utilities.counters.get("stats", {}).values())
 
 
 def _is_inner_step(wrapper: FrameType) -> bool:
@@ -157,11 +177,21 @@ def _is_inner_step(wrapper: FrameType) -> bool:
     return frame is not None
 
 
-def _pop_all_modes() -> list[Any]:
-    count = torch._C._len_torch_function_stack()
-    return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+def _take_off_the_stack(mode: Interceptor) -> int | None:
+    """Remove a mode from wherever it is. Returns how many were above it; None if it was not on."""
+    above, place = [], None
+    while place is None and torch._C._len_torch_function_stack():
+        above.append(torch._C._pop_torch_function_stack())
+        if above[-1] is mode:
+            above.pop()
+            place = len(above)
+    for other in reversed(above):
+        torch._C._push_on_torch_function_stack(other)
+    return place
 
 
-def _push_modes(modes: list[Any]) -> None:
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+def _put_on_the_stack(mode: Interceptor, place: int | None) -> None:
+    if place is not None:
+        above = [torch._C._pop_torch_function_stack() for _ in range(place)]
+        for other in (mode, *reversed(above)):
+            torch._C._push_on_torch_function_stack(other)

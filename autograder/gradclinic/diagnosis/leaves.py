@@ -59,6 +59,7 @@ class Leaf:
     in_optimizer: bool = False
     gradients: int = 0
     gradients_read: int = 0
+    unstepped: tuple[int, int] = (-1, 0)  # its version, and the gradients wiped at that version
 
     def tensor(self) -> Tensor | None:
         return None if self.ref is None else self.ref()

@@ -11,18 +11,24 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
+from itertools import chain
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from torch._C._autograd import _get_sequence_nr as next_sequence
+from torch.compiler import is_compiling
 
 from .sites import is_users
+from .tensors import tensors_in
 
 if TYPE_CHECKING:
     from .interception import Interceptor
 
 THREADS = "Other threads are not watched."
+COMPILED = "Code that torch.compile has compiled is not watched."
 PROCESSES = "Other processes are not watched."
 
 
@@ -31,21 +37,41 @@ def installed(watcher: Interceptor) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, wrap in (
             (torch.autograd.Function, "apply", _seeing_custom_functions),
-            (torch.overrides, "has_torch_function", _keeping_fast_paths),
+            (torch.optim.Optimizer, "zero_grad", _clearing_in_one_go),
             (torch.utils, "swap_tensors", _releasing_tensors),
             (warnings, "_showwarnmsg", _blaming_the_caller),
             (threading.Thread, "start", _noting_threads),
             (multiprocessing.process.BaseProcess, "start", _noting_processes),
         ):
-            original = vars(owner)[name]
-            stack.callback(setattr, owner, name, original)
-            setattr(owner, name, wrap(original, watcher))
+            _replace(stack, owner, name, wrap(vars(owner)[name], watcher))
+        for layer in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
+            _replace(stack, layer, "__call__", _keeping_fast_paths(layer, watcher))
         yield
+
+
+def _replace(undo: ExitStack, owner: object, name: str, replacement: Any) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, replacement)
+    keep_from_compiler(getattr(replacement, "__func__", replacement))
+
+
+def keep_from_compiler(function: Callable[..., Any], callees_too: bool = False) -> None:
+    """After a graph break, torch.compile would try to compile the watch's own code."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # from torch 2.7
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if callees_too else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def _seeing_custom_functions(original: Any, watcher: Interceptor) -> Any:
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
+        if is_compiling():
+            return original.__func__(cls, *args, **kwargs)
         sequence = next_sequence()
         result = original.__func__(cls, *args, **kwargs)
         if watcher.is_watching_here() and not torch._C._are_functorch_transforms_active():
@@ -55,20 +81,33 @@ def _seeing_custom_functions(original: Any, watcher: Interceptor) -> Any:
     return classmethod(apply)
 
 
-def _keeping_fast_paths(original: Callable[[Any], bool], watcher: Interceptor) -> Any:
-    """Attention layers avoid their fused kernels under any mode, which changes the last bits."""
+def _clearing_in_one_go(original: Callable[..., None], watcher: Interceptor) -> Any:
+    """Seen call by call, this would be a quarter of the cost of watching a small model."""
 
-    def has_torch_function(operands: Any) -> bool:
-        asks_for_a_layer = "torch.nn.modules" in sys._getframe(1).f_globals.get("__name__", "")
-        if not (asks_for_a_layer and watcher.is_watching_here()):
-            return original(operands)
-        watcher.step_aside()
-        try:
-            return original(operands)
-        finally:
-            watcher.step_back()
+    @wraps(original, assigned=("__name__", "__doc__"), updated=())
+    def zero_grad(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        if is_compiling() or not watcher.is_watching_here():
+            return original(optimizer, *args, **kwargs)
+        watcher.unwatched(original, optimizer, *args, **kwargs)
+        watcher.guarded(watcher.recorder.updates.cleared_by, optimizer)
 
-    return has_torch_function
+    return zero_grad
+
+
+def _keeping_fast_paths(layer_type: type[Any], watcher: Interceptor) -> Any:
+    """Attention layers avoid their inference kernels under any mode, which changes the result."""
+
+    def call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        forward = super(layer_type, layer).__call__
+        if is_compiling() or layer.training or not watcher.is_watching_here():
+            return forward(*args, **kwargs)
+        operands = chain(tensors_in((args, kwargs)), layer.parameters())
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
+            return forward(*args, **kwargs)
+        return watcher.unwatched(forward, *args, **kwargs)  # it builds no graph
+
+    return call
 
 
 def _releasing_tensors(original: Callable[..., None], watcher: Interceptor) -> Any:

@@ -46,11 +46,12 @@ class Recorder:
         self._explained: set[tuple[int, str]] = set()
 
     def before(self, call: Call) -> None:
+        """A backward pass or a write is about to run."""
         if call.role is Role.BACKWARD:
             call.state = self._before_backward(call)
         elif call.role is Role.SET_DATA:
             self._before_write(call, [call.args[0]], ".data")
-        elif (call.role is Role.WRITE or call.kwargs) and (targets := call.targets()):
+        elif targets := call.targets():
             self._before_write(call, targets, "fused" if "_fused_" in call.name else "")
         call.sequence = next_sequence()
 
@@ -60,7 +61,7 @@ class Recorder:
             self.updates.gradient_read(call.args[0], result, call.called_from())
         elif role is Role.SET_GRAD:
             gradient = call.args[1] if len(call.args) > 1 else None
-            self.updates.gradient_set(call.args[0], gradient, call.called_from())
+            self.updates.gradient_set(call.args[0], gradient)
         elif role is Role.BACKWARD:
             self._after_backward(call, call.state, result)
         else:
@@ -138,7 +139,7 @@ class Recorder:
             write, leaves = call.state
             act, results = write.act, [*(t for t, _ in write.targets), *tensors_in(result)]
             self._writes.after(write)
-            self.updates.after_write(write, leaves, call.called_from())
+            self.updates.after_write(write, leaves)
             if call.role is Role.SET_DATA and (leaf := self._leaves.known(call.args[0])):
                 self._leaves.moved(leaf, call.args[0])
         if next_sequence() != call.sequence:
@@ -198,7 +199,8 @@ class Recorder:
         if any(saved.changed_by is None for _, saved in run.mutated):
             self.numpy_writes.renew_budget()
         self._checks.succeeded(run)
-        self.updates.last_backward, self._last_cut = run.act, None
+        self.updates.backward_ran(run.act)
+        self._last_cut = None
         if call.kwargs.get("create_graph"):  # a gradient penalty is part of the forward pass
             act = self.history.act(run.act.label, site=run.act.site)
             self._forward.made(list(tensors_in(result)), list, act, call.sequence)

@@ -16,7 +16,7 @@ from types import FrameType, TracebackType
 from .findings import Frame, Frames
 
 _PACKAGE = Path(__file__).parent
-_SCRIPT_RUNNER = str(_PACKAGE / "script.py")
+_RUNNERS = (str(_PACKAGE / "script.py"), str(_PACKAGE / "magic.py"))  # where a user's stack begins
 _LIBRARIES = tuple(
     os.path.realpath(folder) + os.sep
     for folder in (_PACKAGE.parent, sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"))
@@ -45,7 +45,7 @@ def user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         filename = frame.f_code.co_filename
         if is_users(filename):
             yield frame
-        elif filename == _SCRIPT_RUNNER:
+        elif filename in _RUNNERS:
             return
         frame = frame.f_back
 
@@ -80,7 +80,16 @@ class Sites:
         self._known: dict[tuple[Position, ...], Site] = {}
 
     def here(self, frame: FrameType | None = None) -> Site:
-        return self._intern(tuple([_position(f, f.f_lineno) for f in user_frames(frame)]))
+        # The walk of user_frames, written out because it runs for every operation.
+        frame, positions = frame or sys._getframe(1), []
+        while frame is not None:
+            filename = frame.f_code.co_filename
+            if is_users(filename):
+                positions.append(_position(frame, frame.f_lineno))
+            elif filename in _RUNNERS:
+                break
+            frame = frame.f_back
+        return self._intern(tuple(positions))
 
     def of_traceback(self, traceback: TracebackType | None) -> Site:
         positions = []

@@ -23,8 +23,7 @@ class StaleGrads:
     def __init__(self, history: History) -> None:
         self._history = history
         self._suspects: dict[Updater, None] = {}
-        self._unstepped: dict[Leaf, int] = {}
-        self._never_stepped: dict[Site, tuple[list[Leaf], Finding]] = {}
+        self._never_stepped: dict[Site, tuple[Leaf, Finding]] = {}
 
     def before_backward(self, leaves: Iterable[Leaf], backward: Act) -> None:
         for leaf in leaves:
@@ -93,8 +92,8 @@ class StaleGrads:
                 if count >= least and 2 * count > updater.steps:
                     finding = updater.habits[habit]
                     self._history.report((habit, finding.culprit_at[:1]), finding)
-        for site, (leaves, finding) in self._never_stepped.items():
-            if not any(leaf.in_optimizer or leaf.updated_by for leaf in leaves):
+        for site, (leaf, finding) in self._never_stepped.items():
+            if not (leaf.in_optimizer or leaf.updated_by or leaf.written_in_training):
                 self._history.report(("never stepped", site), finding)
 
     def _check_wiped(self, updater: Updater, wiped: list[Leaf], fed: list[Leaf], step: Act) -> None:
@@ -168,14 +167,17 @@ class StaleGrads:
         self._history.report(key, _finding(list(pairs), message, fix, moments, own, foreign, step))
 
     def _count_unstepped(self, leaf: Leaf, backward: Act, wipe: Act) -> None:
-        if wipe.label != OPTIMIZER_WIPE or backward.fed_inputs:
+        tensor = leaf.tensor()
+        if wipe.label != OPTIMIZER_WIPE or backward.fed_inputs or tensor is None:
             return
-        self._unstepped[leaf] = self._unstepped.get(leaf, 0) + 1
-        if self._unstepped[leaf] == _WIPES_WITHOUT_STEP and wipe.site not in self._never_stepped:
+        version, count = leaf.unstepped
+        # A step made out of sight would have raised the version.
+        leaf.unstepped = (tensor._version, count + 1 if version == tensor._version else 1)
+        if leaf.unstepped[1] == _WIPES_WITHOUT_STEP and wipe.site not in self._never_stepped:
             moments = [backward.moment("computed"), wipe.moment("wiped")]
             message = "the gradient of {} is wiped every time, and its optimizer never steps"
             finding = _finding([leaf], message, advice.ADD_STEP, moments, backward, wipe, None)
-            self._never_stepped[wipe.site] = ([leaf], finding)
+            self._never_stepped[wipe.site] = (leaf, finding)
 
 
 def _is_reused(leaf: Leaf, updater: Updater) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from dataclasses import dataclass, field
 from types import FrameType
@@ -19,8 +18,6 @@ from .sites import Site, is_users
 from .stale_grads import OPTIMIZER_WIPE, StaleGrads
 from .tensors import is_nonzero, memory_key
 from .writes import PendingWrite, Writes
-
-_OPTIMIZER_CLEARS = inspect.unwrap(Optimizer.zero_grad).__code__
 
 
 @dataclass(slots=True)
@@ -41,7 +38,7 @@ class Updates:
         self.stale = StaleGrads(history)
         self.missing = MissingGrads(history, cuts)
         self.step: _Step | None = None
-        self.last_backward: Act | None = None
+        self._last_backward: Act | None = None
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, Updater]
         self._optimizers = weakref.WeakKeyDictionary()
         self._by_hand: dict[Site, Updater] = {}
@@ -78,28 +75,38 @@ class Updates:
             self._judge(step)
         self._count_update(step.act)
 
+    def backward_ran(self, backward: Act) -> None:
+        self._last_backward = backward
+        self._gradient_owners.clear()
+
+    def cleared_by(self, optimizer: Optimizer) -> None:
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        leaves = [leaf for p in parameters if (leaf := self._leaves.known(p))]
+        if optimizer.state:  # it has stepped, if only out of sight
+            for leaf in leaves:
+                leaf.in_optimizer = True
+        self._wipe(leaves, OPTIMIZER_WIPE)
+
     def gradient_read(self, tensor: Tensor, gradient: Tensor | None, by: FrameType | None) -> None:
         leaf = None if gradient is None else self._leaves.known(tensor)
         if leaf is None or gradient is None:
             return
-        if len(self._gradient_owners) > 10_000:
-            self._gradient_owners.clear()
         self._gradient_owners[memory_key(gradient)] = leaf
         if by is not None and by.f_code.co_name != "zero_grad" and not leaf.looked_at:
             leaf.looked_at = True
             leaf.gradients_read += is_users(by.f_code.co_filename)
 
-    def gradient_set(self, tensor: Tensor, gradient: Tensor | None, by: FrameType | None) -> None:
+    def gradient_set(self, tensor: Tensor, gradient: Tensor | None) -> None:
         leaf = self._leaves.known(tensor)
         if leaf is None:
             return
         if gradient is None:
-            self._wipe(leaf, by)
+            self._wipe([leaf])
         elif leaf.used_by is not None or not leaf.deposits:  # the program manages it itself
             leaf.clear()
             leaf.lost, leaf.looked_at = None, True
         elif not is_nonzero(gradient):
-            self._wipe(leaf, by)
+            self._wipe([leaf])
 
     def before_write(self, write: PendingWrite) -> list[tuple[Leaf, bool]]:
         """The leaves that a write changes, and for each whether that applies its gradient."""
@@ -112,9 +119,7 @@ class Updates:
                 write.act.is_update |= written[-1][1] or self.step is not None
         return written
 
-    def after_write(
-        self, write: PendingWrite, written: list[tuple[Leaf, bool]], by: FrameType | None
-    ) -> None:
+    def after_write(self, write: PendingWrite, written: list[tuple[Leaf, bool]]) -> None:
         act = write.act
         for leaf, applies_gradient in written:
             leaf.copied |= act.label in ("copy_", "data", "_foreach_copy_", "lerp_")
@@ -124,7 +129,7 @@ class Updates:
                 self._update_by_hand(leaf, act)
         for _, key in write.targets:
             if key in self._gradient_owners:
-                self._gradient_written(self._gradient_owners[key], key, act, by)
+                self._gradient_written(self._gradient_owners[key], key, act)
 
     def forget_gradients(self) -> None:
         """Something may have happened to them unobserved."""
@@ -132,23 +137,23 @@ class Updates:
             leaf.clear()
             leaf.lost = None
 
-    def _gradient_written(self, leaf: Leaf, key: int, act: Act, by: FrameType | None) -> None:
+    def _gradient_written(self, leaf: Leaf, key: int, act: Act) -> None:
         tensor = leaf.tensor()
         if tensor is None or tensor.grad is None or memory_key(tensor.grad) != key:
             return  # that memory is something else's by now
         if act.label in ("zero_", "_foreach_zero_"):
-            self._wipe(leaf, by)
+            self._wipe([leaf])
         elif leaf.used_by is not None and leaf.added_to_by is None and self.step is None:
             leaf.clear()  # decayed or overwritten on purpose
 
-    def _wipe(self, leaf: Leaf, by: FrameType | None) -> None:
+    def _wipe(self, leaves: list[Leaf], label: str = "zero_grad") -> None:
         wipe = None
-        if self.step is not None and leaf.deposits and leaf.used_by is None:
-            self.step.cleared.append(leaf)
-        elif self.step is None and leaf.deposits:
-            by_optimizer = by is not None and by.f_code is _OPTIMIZER_CLEARS
-            wipe = self._history.act(OPTIMIZER_WIPE if by_optimizer else "zero_grad", "zero_grad")
-        self.stale.wiped(leaf, wipe)
+        if self.step is not None:
+            self.step.cleared += [x for x in leaves if x.deposits and x.used_by is None]
+        elif label == OPTIMIZER_WIPE or any(leaf.deposits for leaf in leaves):
+            wipe = self._history.act(label, "zero_grad")
+        for leaf in leaves:
+            self.stale.wiped(leaf, wipe)
 
     def _judge(self, step: _Step) -> None:
         fed = self.stale.update(step.updater, step.leaves, step.act)
@@ -169,7 +174,7 @@ class Updates:
             self.stale.update(updater, [leaf], act)
         leaf.updated_by, leaf.updater = act, updater
         # The writes to all the parameters after one backward pass are one update.
-        if self.last_backward is not None and self.last_backward.clock > self._last_update:
+        if self._last_backward is not None and self._last_backward.clock > self._last_update:
             self._count_update(act)
 
     def _count_update(self, act: Act) -> None:
