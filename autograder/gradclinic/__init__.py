@@ -9,9 +9,11 @@ from .diagnosis.magic import register_magic
 
 if TYPE_CHECKING:
     from .diagnosis import watch
+    from .student.tracebacks import short_tracebacks
     from .student.verbs import check, example, hint, progress
 
-__all__ = ["check", "example", "hint", "progress", "watch"]
+__all__ = ["check", "example", "hint", "progress", "short_tracebacks", "watch"]
+_HOMES = {"short_tracebacks": ".student.tracebacks", "watch": ".diagnosis"}
 
 register_magic()
 
@@ -20,8 +22,7 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that commands which need no torch do not wait for it.
     if name not in __all__:
         raise AttributeError(f"module 'gradclinic' has no attribute {name!r}")
-    home = ".diagnosis" if name == "watch" else ".student.verbs"
-    return getattr(importlib.import_module(home, __name__), name)
+    return getattr(importlib.import_module(_HOMES.get(name, ".student.verbs"), __name__), name)
 
 
 def __dir__() -> list[str]:

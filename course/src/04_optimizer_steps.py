@@ -23,6 +23,8 @@ from torch.nn.functional import mse_loss
 import gradclinic
 from gradclinic.pictures import draw_gradients, draw_graph, draw_timeline, new_figure
 
+gradclinic.short_tracebacks()  # errors show your lines, without PyTorch's own
+
 torch.manual_seed(0)
 x_a, x_b = torch.randn(2, 16, 3)
 y_a, y_b = x_a.sum(1, keepdim=True), x_b.sum(1, keepdim=True)

@@ -20,6 +20,8 @@ from torch.nn.functional import mse_loss
 import gradclinic
 from gradclinic.pictures import draw_graph, draw_graph_size, new_figure
 
+gradclinic.short_tracebacks()  # errors show your lines, without PyTorch's own
+
 # The task: given a wave, predict its next value. The shapes are [time, batch, features].
 wave = torch.sin(0.3 * torch.arange(161.0)).view(-1, 1, 1)
 chunks = list(zip(wave[:-1].split(8), wave[1:].split(8)))
@@ -162,11 +164,8 @@ draw_graph({"h4": advance(carried, 2)}, {"w": w, "h2": carried}, title="From h2.
 # </details>
 
 # %% shows=["no cut +h4 = 1.875  d4 = 2.75", "detach +h4 = 1.875  d4 = 2.50", "1.500  d4 = 1.00"]
-for name, carry in {
-    "no cut": lambda h: h,
-    "detach": torch.detach,
-    "reset": torch.zeros_like,
-}.items():
+carries = {"no cut": lambda h: h, "detach": torch.detach, "reset": torch.zeros_like}
+for name, carry in carries.items():
     h4 = advance(carry(advance(torch.tensor(0.0), 2)), 2)
     (d4,) = torch.autograd.grad(h4, w)
     print(f"{name:7} h4 = {h4.item():.3f}  d4 = {d4:.2f}")
@@ -248,7 +247,7 @@ def second_chunk_error(carry, fused=False):
 #
 # </details>
 
-# %% shows=["clone.. +still", "zero_.. +still", "\\* 0 +still", "detach.. +0.0%"]
+# %% shows=["(?s)(still raises.*){3}zeros +1\\d\\.", "step +[2-5]\\.", "detach.. +0.0%"]
 cures = {
     "state.clone()": {"carry": lambda state: state.clone()},
     "state.zero_()": {"carry": lambda state: state.zero_()},
@@ -268,8 +267,10 @@ for name, cure in cures.items():
 # does not look at a gradient to decide whether to go on. It carries the zeros through every old
 # node, and those nodes still want their saved tensors.
 #
-# The fused step from the last lesson silences the error, and the gradient mixes old activations
-# with new weights. It has a second cost: the graph is never let go.
+# A new tensor of zeros runs, and trains a model that forgets everything at each update. The fused
+# step from the last lesson runs too, and its backward pass mixes the first chunk's activations with
+# the new weights. That is only a few percent off here, because the influence of old time steps
+# fades. But it has a second cost: the graph is never let go.
 
 
 # %% figure="growth"
@@ -338,8 +339,8 @@ output.sum().backward()
 # one flag for each slot into a column, so that it covers the slot's whole row.
 #
 # Let us check what a reset should do. Slot 0 starts a new sequence after time step 4, and slot 1
-# runs on. The last outputs should depend on time steps 5 to 8 in slot 0, and on all eight in slot
-# 1. We ask the backward pass which inputs it reaches.
+# runs on. The last outputs should depend on time steps 5 to 8 in slot 0, and on all eight in the
+# other. We ask the backward pass which inputs it reaches.
 #
 # **Predict.** `detach` cured the last problem. What does it do here, if we detach the state and
 # then zero the row?
@@ -431,3 +432,111 @@ for name, start in starts.items():
 #
 # Now repair three loops of this kind in
 # [the exercises](../exercises/05_recurrent_state/05_recurrent_state.ipynb).
+
+# %% [markdown]
+# ## Optional: does it matter on a real task?
+#
+# In Gymnasium's CartPole, an agent pushes a cart left or right to keep a pole upright. We hide both
+# velocities, so the agent sees where the pole is but not where it is going. It has to work that out
+# from what it saw before, which takes a memory.
+#
+# The learning rule is REINFORCE, from the exercise `episode_update`: a fall earns -1, and makes the
+# actions that led up to it less likely. We play 64 games side by side, and update every 32 time
+# steps. The loop below is the repaired one. Only the reset is left open.
+
+# %% tags=["slow"]
+import gymnasium
+from tqdm import tqdm
+
+
+def train_cartpole(reset, seed, updates=150, slots=64, rollout_length=32):
+    """The mean length of the latest episodes, after each update."""
+    torch.manual_seed(seed)
+    games = gymnasium.make_vec("CartPole-v1", num_envs=slots)
+    core, head = nn.GRUCell(2, 32), nn.Linear(32, 2)
+    optimizer = torch.optim.Adam([*core.parameters(), *head.parameters()], lr=0.01)
+    observation, _ = games.reset(seed=seed)
+    state, ended = torch.zeros(slots, 32), torch.zeros(slots, dtype=torch.bool)
+    ages, lengths, curve = torch.zeros(slots), [], []
+    for _ in range(updates):
+        log_probs, falls, ends = [], [], []
+        for _ in range(rollout_length):
+            positions = torch.from_numpy(observation[:, [0, 2]]) * torch.tensor([1.0, 20.0])
+            state = core(positions, state)
+            choice = torch.distributions.Categorical(logits=head(state), validate_args=False)
+            action = choice.sample()
+            observation, _, fell, timed_out, _ = games.step(action.numpy())
+            # Gymnasium spends the time step after an episode's end on starting the next one.
+            restarted, ended = ended, torch.from_numpy(fell | timed_out)
+            state = reset(state, restarted)
+            log_probs.append(choice.log_prob(action) * ~restarted)
+            falls.append(torch.tensor(fell))
+            ends.append(ended)
+            ages = (ages + 1) * ~restarted
+            lengths += ages[ended].tolist()
+
+        returns = [torch.zeros(slots)]
+        for fell, end in zip(reversed(falls), reversed(ends)):
+            returns.insert(0, 0.95 * returns[0] * ~end - fell.float())
+        returns = torch.stack(returns[:-1])
+        advantages = returns - returns.mean(1, keepdim=True)  # better or worse than the others
+        optimizer.zero_grad()
+        (-torch.stack(log_probs) * advantages).mean().backward()
+        optimizer.step()
+        state = state.detach()
+        curve.append(torch.tensor(lengths[-slots:]).mean())
+    return torch.stack(curve)
+
+
+def masked(state, done):
+    return torch.where(done[:, None], 0.0, state)
+
+
+def through_data(state, done):
+    state.data[done] = 0.0
+    return state
+
+
+def cut_every_time_step(state, done):
+    return masked(state.detach(), done)
+
+
+def without_memory(state, done):
+    return torch.zeros_like(state)
+
+
+# %% [markdown]
+# **Predict.** We train with each of these four resets, on three seeds. The first is right, and the
+# next two give wrong gradients. Which of the four learn to balance? The cell takes a minute or two.
+#
+# <details><summary>Answer</summary>
+#
+# The first three. Only the agent without a memory fails.
+#
+# </details>
+
+# %% tags=["slow"] shows=["(?s)(: +[1-5]\\d\\d time steps.*){3}without_memory: +\\d\\d time"]
+resets = [masked, through_data, cut_every_time_step, without_memory]
+runs = [(reset, seed) for reset in resets for seed in range(3)]
+curves = torch.stack([train_cartpole(*run) for run in tqdm(runs)]).unflatten(0, (len(resets), -1))
+
+figure, panels = new_figure(width=9, height=3, ncols=len(resets))
+for axes, reset, seeds in zip(panels, resets, curves):
+    axes.plot(seeds.T)
+    axes.set(title=reset.__name__, xlabel="update", ylim=(0, 520))
+    print(f"{reset.__name__}: {seeds[:, -50:].mean():.0f} time steps, over the last 50 updates")
+panels[0].set(ylabel="episode length")
+figure
+
+# %% [markdown]
+# Without its memory, the agent cannot keep the pole up for long. With it, the repaired agent lasts
+# several times longer, with the swings that plain REINFORCE is known for. And so do both wrong
+# ones: the differences among the three are no larger than those among seeds.
+#
+# There are reasons. The write through `.data` spoils the gradient only where an episode ends, which
+# gets rarer as the agent improves. And a velocity needs a memory of only one time step, which even
+# an untrained cell provides. A task with longer delays would be less forgiving, as the truncation
+# plot showed.
+#
+# So a learning curve that goes up does not show that the gradient is right. To know that, compare
+# the gradient.

@@ -18,6 +18,13 @@ from .stamp import stamp
 
 COURSE_MAP = "<!-- course map -->"
 
+_SETUP = """\
+import torch
+
+import gradclinic
+
+gradclinic.short_tracebacks()  # errors show your lines, without PyTorch's own"""
+
 _INTRODUCTION = """\
 # Exercises: {title}
 
@@ -65,7 +72,7 @@ def solutions_notebook(course: Course, module: str, exercises: Sequence[Exercise
     introduction = _INTRODUCTION.format(title=lesson_title(course, module), module=module)
     cells = [
         new_markdown_cell(introduction, id="introduction"),
-        _graded_cell("setup", "import torch\n\nimport gradclinic", locked=True),
+        _graded_cell("setup", _SETUP, locked=True),
     ]
     for exercise in exercises:
         if exercise.module == module:

@@ -99,3 +99,12 @@ def test_links_lead_somewhere(path):
     text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
     links = re.findall(r"\]\(([^)\s]+\.ipynb)\)", text)
     assert links and all((path.parent / link).is_file() for link in links)
+
+
+def test_short_tracebacks_show_the_students_lines_alone(tmp_path):
+    code = "import torch, gradclinic\ngradclinic.short_tracebacks()\ntorch.ones(1).backward()"
+    cell = nbformat.v4.new_code_cell(code, metadata={"tags": ["raises-exception"]})
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), tmp_path / "a.ipynb")
+    [error] = execute(tmp_path / "a.ipynb", tmp_path).cells[0].outputs
+    text = "".join(error.traceback)
+    assert "ones" in text and "does not require grad" in text and "autograd/" not in text
