@@ -445,6 +445,8 @@ for name, start in starts.items():
 # steps. The loop below is the repaired one. Only the reset is left open.
 
 # %% tags=["slow"]
+import sys
+
 import gymnasium
 from tqdm import tqdm
 
@@ -518,10 +520,10 @@ def without_memory(state, done):
 # %% tags=["slow"] shows=["(?s)(: +[1-5]\\d\\d time steps.*){3}without_memory: +\\d\\d time"]
 resets = [masked, through_data, cut_every_time_step, without_memory]
 runs = [(reset, seed) for reset in resets for seed in range(3)]
-curves = torch.stack([train_cartpole(*run) for run in tqdm(runs)]).unflatten(0, (len(resets), -1))
+curves = torch.stack([train_cartpole(*run) for run in tqdm(runs, file=sys.stdout)])
 
 figure, panels = new_figure(width=9, height=3, ncols=len(resets))
-for axes, reset, seeds in zip(panels, resets, curves):
+for axes, reset, seeds in zip(panels, resets, curves.split(3)):
     axes.plot(seeds.T)
     axes.set(title=reset.__name__, xlabel="update", ylim=(0, 520))
     print(f"{reset.__name__}: {seeds[:, -50:].mean():.0f} time steps, over the last 50 updates")
@@ -531,12 +533,13 @@ figure
 # %% [markdown]
 # Without its memory, the agent cannot keep the pole up for long. With it, the repaired agent lasts
 # several times longer, with the swings that plain REINFORCE is known for. And so do both wrong
-# ones: the differences among the three are no larger than those among seeds.
+# ones. On these seeds they even came out ahead for us, though three seeds that swing so widely
+# cannot rank them.
 #
-# There are reasons. The write through `.data` spoils the gradient only where an episode ends, which
-# gets rarer as the agent improves. And a velocity needs a memory of only one time step, which even
-# an untrained cell provides. A task with longer delays would be less forgiving, as the truncation
-# plot showed.
+# That is less strange than it looks. The write through `.data` spoils the gradient only around an
+# episode's end, which gets rarer as the agent improves. And a velocity needs a memory of only one
+# time step, which even an untrained cell provides. A task with longer delays would be less
+# forgiving, as the truncation plot showed.
 #
 # So a learning curve that goes up does not show that the gradient is right. To know that, compare
 # the gradient.
