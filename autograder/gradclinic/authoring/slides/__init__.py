@@ -1,0 +1,1 @@
+"""Turns the decks in slides/ into reveal.js pages, and checks them."""

@@ -1,0 +1,71 @@
+"""Opens every slide in Chromium, and reports what an audience would suffer from."""
+
+from __future__ import annotations
+
+import io
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import Image
+from playwright.sync_api import Error, Page, Route, sync_playwright
+
+_MEASURE = Path(__file__).with_name("measure.js")
+_TILE = (800, 450)
+_GAP = 8
+_COLUMNS, _ROWS = 2, 4
+
+
+@contextmanager
+def offline_page(path: Path, problems: list[str]) -> Iterator[Page]:
+    """The page in a browser that adds each network request and each error to `problems`."""
+
+    def refuse(route: Route) -> None:
+        problems.append(f"asks the network for {route.request.url}")
+        route.abort()
+
+    with sync_playwright() as playwright:
+        installed = shutil.which("chromium") or shutil.which("google-chrome")
+        try:
+            browser = playwright.chromium.launch(executable_path=installed)
+        except Error as error:
+            raise ValueError(
+                f"Chromium did not start. `playwright install chromium` gets one.\n{error.message}"
+            ) from None
+        context = browser.new_context(viewport={"width": 1280, "height": 720})
+        context.route(lambda url: url.startswith(("http:", "https:")), refuse)
+        context.on("requestfailed", lambda request: problems.append(f"cannot load {request.url}"))
+        context.on("weberror", lambda error: problems.append(f"script error: {error.error}"))
+        page = context.new_page()
+        page.goto(path.resolve().as_uri())
+        yield page
+
+
+def inspect_deck(path: Path, sheets: Path | None = None) -> list[str]:
+    """The problems of a built deck. Contact sheets of its slides go into the folder `sheets`."""
+    problems: list[str] = []
+    shots = []
+    with offline_page(path, problems) as page:
+        page.wait_for_function("Reveal.isReady()")
+        page.evaluate("Reveal.configure({fragments: false, transition: 'none', controls: false})")
+        for number in range(1, page.evaluate("Reveal.getTotalSlides()") + 1):
+            problems += [f"slide {number}: {p}" for p in page.evaluate(_MEASURE.read_text())]
+            if sheets:
+                shots.append(page.screenshot(animations="disabled"))
+            page.evaluate("Reveal.next()")
+    if sheets:
+        _write_sheets(shots, sheets, path.stem)
+    return [f"{path.name}: {problem}" for problem in problems]
+
+
+def _write_sheets(shots: list[bytes], folder: Path, module: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    width, height = _TILE[0] + _GAP, _TILE[1] + _GAP
+    for number, first in enumerate(range(0, len(shots), _COLUMNS * _ROWS), 1):
+        sheet = Image.new("RGB", (_COLUMNS * width + _GAP, _ROWS * height + _GAP), "grey")
+        for place, shot in enumerate(shots[first : first + _COLUMNS * _ROWS]):
+            row, column = divmod(place, _COLUMNS)
+            tile = Image.open(io.BytesIO(shot)).resize(_TILE, Image.Resampling.LANCZOS)
+            sheet.paste(tile, (column * width + _GAP, row * height + _GAP))
+        sheet.save(folder / f"{module}-{number}.png")
