@@ -102,6 +102,10 @@ ADD_TO_OPTIMIZER = (
     "nn.ModuleList or nn.ModuleDict.\n"
     "If they are meant to stay fixed, set requires_grad_(False), which also saves the work."
 )
+BUILD_ONCE = (
+    "Build the layer or parameter once, in __init__, before the optimizer is made.\n"
+    "Assigning it to self inside forward is not enough: each call still starts from new values."
+)
 OPTIMIZE_A_LEAF = (
     "Make the tensor with its final dtype, device and scale, and only then set requires_grad or "
     "wrap it in nn.Parameter.\nretain_grad() does not help: the tensor is still not a leaf."

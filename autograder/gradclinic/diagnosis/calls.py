@@ -27,7 +27,7 @@ class Role(Enum):
 
 _INERT = """size dim numel ndimension nelement stride storage_offset element_size data_ptr
     is_complex is_floating_point is_contiguous get_device __len__ __hash__ __repr__ __format__
-    __bool__ requires_grad_ share_memory_ retain_grad register_hook _set_grad_enabled device
+    __bool__ requires_grad_ share_memory_ _set_grad_enabled device
     untyped_storage _record_function_enter_new _record_function_exit"""
 _CUTS = """detach detach_ data item tolist numpy __array__ __dlpack__ __float__ tensor as_tensor
     argmax argmin"""
@@ -50,7 +50,8 @@ def classify(function: Callable[..., Any]) -> tuple[str, Role]:
     if known is None:
         known = _classify(function)
         # Only PyTorch's own are remembered: a closure of the user's could hold tensors.
-        if (getattr(function, "__module__", None) or "torch").startswith("torch"):
+        home = getattr(function, "__module__", None) or "torch"
+        if home.startswith("torch") and not isinstance(function, torch._C.ScriptMethod):
             if len(_known) > 4096:
                 _known.clear()
             _known[function] = known

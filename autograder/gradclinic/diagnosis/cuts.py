@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .history import Act, History
 from .leaves import Leaf
-from .tensors import is_plain, storage_of, tensors_in
+from .tensors import is_leaf, is_plain, storage_of, tensors_in
 
 _MOST_OPERATIONS = 30_000
 _MOST_TRACKED = 4_096
@@ -110,7 +110,7 @@ class Cuts:
         return influence
 
     def _returning(self, value: Any) -> Influence:
-        if isinstance(value, Tensor) and (value.requires_grad and not value.is_leaf):
+        if isinstance(value, Tensor) and not is_leaf(value):
             return {}
         number = _telling_number(value)
         if number is not None and number in self._numbers:

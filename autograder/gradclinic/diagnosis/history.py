@@ -27,9 +27,10 @@ class Act:
     is_update: bool = False
     in_place: bool = False
     approximate: bool = False  # it happened out of sight, shortly before `site`
-    # For a backward pass: who has updated parameters from its gradients.
+    # For a backward pass: who has updated parameters from its gradients, and how many of those
+    # have not been wiped unread. When none is left, it was wasted.
     consumers: set[Hashable] | None = None
-    fed_inputs: bool = False  # it also gave a gradient to an input, which may be all it was for
+    gradients_left: int = 0
 
     @property
     def frames(self) -> Frames:

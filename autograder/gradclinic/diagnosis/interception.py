@@ -28,6 +28,7 @@ from torch.overrides import TorchFunctionMode
 from . import patches
 from .calls import Call, Role, classify
 from .recorder import Recorder
+from .sites import is_from_a_signal_handler
 
 
 class Interceptor(TorchFunctionMode):
@@ -113,6 +114,8 @@ class Interceptor(TorchFunctionMode):
             with DisableTorchFunction():
                 record(*args)
         except Exception as error:
+            if is_from_a_signal_handler(error):
+                raise
             self.recorder.history.note(
                 f"Part of the run could not be followed, so findings may be missing: {error!r}"
             )

@@ -16,18 +16,20 @@ from . import advice
 from .cuts import Cuts
 from .events import GraphSize
 from .findings import Finding, Kind
-from .graph import Graph, Stamp, leading_to
+from .graph import Graph, Stamp, ancestry, leading_to
 from .history import Act, History
 from .leaves import Leaf
-from .names import named_tensors
+from .names import Named, named_tensors
 from .saves import Saves
 from .sites import Site
+from .tensors import is_leaf
 
 _LEAKED_ITERATIONS = 5
 _LEAKED_EVALUATIONS = 10
 _PASSES_WITHOUT_UPDATE = 16  # after these, each backward pass counts as an iteration
 _LONGEST_INNER_LOOP = 32  # meta-learning rightly chains the steps of a short descent
 _SLIDES = 3
+_MOST_USES = 4096
 
 
 @dataclass
@@ -87,6 +89,8 @@ class Leaks:
             return
         uses = self._uses.get((site, leaf))
         if uses is None:
+            if len(self._uses) > _MOST_USES:
+                self._uses.clear()
             uses = self._uses[site, leaf] = _Uses(stamp.depth)
         elif stamp.depth > uses.depth:  # one long graph, being unrolled
             uses.depth, self._last_recurrence = stamp.depth, stamp.act.clock
@@ -158,6 +162,8 @@ class Leaks:
             return
         # The line nearest to the variable that holds it all is the one to look at.
         pile = max(piles, key=lambda pile: (len(pile), pile[0].index))
+        if _leaves_of(pile[:1]).isdisjoint(_leaves_of(pile[1:])):
+            return  # one loss for each member of an ensemble, all of one iteration
         finding = self._finding(pile, act, evaluation=False)
         self._suspects[pile[0].act.site] = _Suspect(finding, weakref.ref(pile[0]))
 
@@ -206,6 +212,10 @@ class Leaks:
         live = [stamp for _, stamp in graph.stamps()]
         holding = set(leading_to(live, lambda stamp: stamp is pile[0]))
         found = named_tensors(lambda tensor: graph.stamp_of_tensor(tensor) in holding)
+        if not found:  # backward(create_graph=True) leaves a graph in .grad
+            leaves = named_tensors(lambda tensor: is_leaf(tensor) and tensor.grad is not None)
+            found = [Named(f"{leaf.name}.grad", leaf.value.grad, False) for leaf in leaves]
+            found = [named for named in found if graph.stamp_of_tensor(named.value) in holding]
         if not found:
             return None, None
         stamps = [graph.stamp_of_tensor(named.value) for named in found]
@@ -217,3 +227,7 @@ class Leaks:
         )
         # The oldest graph is item 0 of the list that collects them, and the list is the culprit.
         return named.name.partition("[0]")[0], stamp
+
+
+def _leaves_of(stamps: list[Stamp]) -> set[Leaf]:
+    return {stamp.leaf for stamp in ancestry(stamps) if stamp.leaf is not None}

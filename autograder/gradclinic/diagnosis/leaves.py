@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .findings import Finding
 from .history import Act
+from .names import names_of_parameters
 from .sites import Site
 from .tensors import base_of, memory_key, storage_of
 
@@ -19,6 +20,7 @@ class Updater:
     """An optimizer, or one line that updates parameters by hand."""
 
     by_hand: bool = False
+    needs_no_gradient: bool = False  # it has changed parameters without one
     steps: int = 0
     fed_steps: int = 0
     # A program may drop a bad batch now and then. Only a habit is a fault, so these are counted.
@@ -33,6 +35,7 @@ class Deposit:
 
     backward: Act
     first_uses: dict[Leaf, int]  # when that pass's graph first used each leaf
+    shares_graph: bool  # an earlier pass has run the same use of this leaf
     # Set if the graph was older than the leaf's values: a fault only if the gradient gets used.
     outdated: tuple[Hashable, Finding] | None = None
 
@@ -50,7 +53,6 @@ class Leaf:
     added_to_by: Act | None = None  # a backward pass that came on top of that
     looked_at: bool = False
     lost: tuple[Act, Act] | None = None  # a backward pass and the wipe that left it unused
-    lost_unread: bool = False
 
     # The whole run.
     updated_by: Act | None = None
@@ -68,6 +70,11 @@ class Leaf:
         self.deposits.clear()
         self.used_by = self.added_to_by = None
         self.looked_at = False
+
+
+def names_of(leaves: list[Leaf]) -> dict[Leaf, str]:
+    alive = {leaf: tensor for leaf in leaves if (tensor := leaf.tensor()) is not None}
+    return dict(zip(alive, names_of_parameters(alive.values()), strict=True)) if alive else {}
 
 
 class Leaves:

@@ -1,4 +1,4 @@
-"""Parameters that an optimizer holds but no gradient reaches, and the other way round.
+"""Parameters that an optimizer holds but no gradient reaches.
 
 A later step can clear any suspicion, so the verdicts wait until the watch ends. The names are
 taken earlier, while the variables still exist.
@@ -6,21 +6,18 @@ taken earlier, while the variables still exist.
 
 from __future__ import annotations
 
-import gc
 from dataclasses import dataclass, field
-
-from torch.optim import Optimizer
 
 from . import advice
 from .cuts import Cuts
 from .findings import Finding, Moment
 from .history import Act, History
-from .leaves import Leaf, Updater
-from .names import listing, named_tensors, names_of_parameters
+from .leaves import Leaf, Updater, names_of
+from .names import listing
+from .orphans import HABIT, Orphans
 from .tensors import is_nonzero
 
 _STEPS_FOLLOWED = 4
-_HABIT = 3  # updates in a row before something counts as the program's way
 
 
 @dataclass
@@ -36,35 +33,20 @@ class _Record:
     dry_steps: int = 0
 
 
-@dataclass
-class _Orphan:
-    name: str
-    backward: Act
-    step: Act
-    beside_a_model: bool  # the step trained parameters, not just an input
-    replaces: bool  # the optimizer holds parameters that no variable leads to any more
-
-
 class MissingGrads:
     def __init__(self, history: History, cuts: Cuts) -> None:
         self._history = history
         self._cuts = cuts
         self._records: dict[Updater, _Record] = {}
-        self._unclaimed: dict[Leaf, Act] = {}  # given a gradient since the last step
-        self._passed_over: dict[Leaf, int] = {}
-        self._orphans: dict[Leaf, _Orphan] = {}
+        self._orphans = Orphans()
         self._last_fed = 0
         self._saw_backward = False
         self._step_function: Act | None = None
 
-    def deposited(self, leaves: list[Leaf], backward: Act, step_function: Act | None) -> None:
+    def deposited(self, uses: dict[Leaf, Act], backward: Act, step_function: Act | None) -> None:
         self._saw_backward = True
         self._step_function = step_function or self._step_function
-        for leaf in leaves:
-            if leaf.is_parameter and not leaf.in_optimizer and leaf not in self._orphans:
-                self._unclaimed[leaf] = backward
-        if len(self._unclaimed) > 4096:
-            self._unclaimed = {k: v for k, v in self._unclaimed.items() if k.tensor() is not None}
+        self._orphans.deposited(uses, backward)
 
     def step(self, updater: Updater, leaves: list[Leaf], fed: list[Leaf], step: Act) -> None:
         record = self._records.get(updater)
@@ -87,19 +69,22 @@ class MissingGrads:
         else:
             record.dry_since, record.dry_steps = record.dry_since or step, record.dry_steps + 1
         suspects = [*record.hungry, *record.flat, *([] if fed else leaves)]
-        record.names |= _names([leaf for leaf in suspects if leaf not in record.names])
-        self._look_for_orphans(step, fed)
-        self._forget_healthy_optimizers()
+        record.names |= names_of([leaf for leaf in suspects if leaf not in record.names])
+        self._orphans.step(step, fed, self._idle)
+        self._forget_old_optimizers()
 
     def finish(self, completed: bool) -> None:
         if any(finding.kind == "no-gradient" for finding in self._history.findings()):
             return
         wiped = any(finding.kind == "stale-grad" for finding in self._history.findings())
-        replaced = self._report_orphans()
+        dry = any(record.dry_steps >= HABIT and record.idle for record in self._records.values())
+        orphaned, replaced = self._orphans.verdict(an_optimizer_ran_dry=dry)
+        if orphaned is not None:
+            self._history.report("orphans", orphaned)
         for updater, record in self._records.items():
             if not (replaced and record.idle):
                 self._report_hungry(updater, record, completed and not wiped)
-            if record.flat and updater.steps >= _HABIT:
+            if record.flat and updater.steps >= HABIT:
                 cut = next(iter(record.flat.values()))
                 message = "the gradient of {} is exactly zero at every step"
                 remark = f"The loss passes through {cut.label}, whose derivative is zero."
@@ -118,13 +103,15 @@ class MissingGrads:
             names = [record.names[leaf] for leaf in cut_off]
             self._report(names, message, advice.KEEP_THE_GRAPH, record.step, cut, remark, backward)
             return
-        if record.dry_since is None or not judge_silence or updater.wiped_steps:
+        if record.dry_since is None or not judge_silence:
+            return
+        if updater.wiped_steps or updater.needs_no_gradient:
             return
         in_use = not updater.fed_steps and any(leaf in self._cuts.used for leaf in hungry)
         nobody_learns = self._last_fed < record.dry_since.clock and (
-            record.dry_steps >= _HABIT or (self._saw_backward and not updater.fed_steps)
+            record.dry_steps >= HABIT or (self._saw_backward and not updater.fed_steps)
         )
-        if nobody_learns or (in_use and record.dry_steps >= _HABIT):
+        if nobody_learns or (in_use and record.dry_steps >= HABIT):
             message = "this step finds no new gradient in {}"
             remark = "No backward pass reaches these parameters; why not is uncertain."
             names = list(record.names.values())
@@ -139,56 +126,10 @@ class MissingGrads:
         # Loaded weights that run under no_grad are frozen on purpose.
         return not (leaf.copied and cut is not None and cut.label == "torch.no_grad()")
 
-    def _look_for_orphans(self, step: Act, fed: list[Leaf]) -> None:
-        ripe = []
-        for leaf in self._unclaimed:
-            if _unattended(leaf):
-                self._passed_over[leaf] = self._passed_over.get(leaf, 0) + 1
-                if self._passed_over[leaf] == _HABIT:
-                    ripe.append(leaf)
-        if ripe:
-            held = _held_by_any_optimizer()
-            ripe = [leaf for leaf in ripe if id(leaf.tensor()) not in held]
-        if ripe:
-            named = {id(found.value) for found in named_tensors(lambda tensor: True)}
-            idle = [leaf for record in self._records.values() for leaf in record.idle]
-            replaces = any(id(leaf.tensor()) not in named for leaf in idle if _trainable(leaf))
-            beside_a_model = any(leaf.is_parameter for leaf in fed)
-            for leaf, name in _names(ripe).items():
-                backward = self._unclaimed[leaf]
-                self._orphans[leaf] = _Orphan(name, backward, step, beside_a_model, replaces)
-        self._unclaimed.clear()
-        self._passed_over = {k: n for k, n in self._passed_over.items() if k.tensor() is not None}
+    def _idle(self) -> list[Leaf]:
+        return [leaf for r in self._records.values() for leaf in r.idle if _trainable(leaf)]
 
-    def _report_orphans(self) -> bool:
-        """Returns whether they seem to have replaced parameters that an optimizer still holds."""
-        orphans = {leaf: orphan for leaf, orphan in self._orphans.items() if _unattended(leaf)}
-        replaced = any(orphan.replaces for orphan in orphans.values()) or any(
-            record.dry_steps >= _HABIT and record.idle for record in self._records.values()
-        )
-        if not replaced:
-            # Weights that came from elsewhere are a teacher, a target or a fixed loss network,
-            # and so is every network in a program that optimizes only its input.
-            orphans = {
-                leaf: orphan
-                for leaf, orphan in orphans.items()
-                if not leaf.copied and orphan.backward.consumers and orphan.beside_a_model
-            }
-        if not orphans:
-            return False
-        first = next(iter(orphans.values()))
-        names = [orphan.name for orphan in orphans.values()]
-        message = "gradients reach {}, which no optimizer holds"
-        if replaced:
-            fix = advice.REBUILD_OPTIMIZER
-            remark = "The optimizer holds other tensors, which the model no longer uses."
-        else:
-            fix = advice.ADD_TO_OPTIMIZER
-            remark = "The initial values never change. Whether that is intended is uncertain."
-        self._report(names, message, fix, first.step, None, remark, first.backward)
-        return replaced
-
-    def _forget_healthy_optimizers(self) -> None:
+    def _forget_old_optimizers(self) -> None:
         """Some programs make an optimizer for every task or batch."""
         if len(self._records) > 64:
             for updater in list(self._records)[:32]:
@@ -228,25 +169,3 @@ def _trainable(leaf: Leaf) -> bool:
 def _has_zero_gradient(leaf: Leaf) -> bool:
     tensor = leaf.tensor()
     return tensor is not None and not is_nonzero(tensor.grad)
-
-
-def _unattended(leaf: Leaf) -> bool:
-    """Nothing updates it, and nobody makes a habit of reading its gradient."""
-    tended = leaf.in_optimizer or leaf.updated_by or leaf.written_in_training
-    return not tended and 2 * leaf.gradients_read < leaf.gradients
-
-
-def _names(leaves: list[Leaf]) -> dict[Leaf, str]:
-    alive = {leaf: tensor for leaf in leaves if (tensor := leaf.tensor()) is not None}
-    return dict(zip(alive, names_of_parameters(alive.values()), strict=True)) if alive else {}
-
-
-def _held_by_any_optimizer() -> set[int]:
-    """An optimizer that has not stepped yet has shown itself to no hook."""
-    return {
-        id(parameter)
-        for candidate in gc.get_objects()
-        if issubclass(type(candidate), Optimizer)
-        for group in vars(candidate).get("param_groups", ())
-        for parameter in group["params"]
-    }

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .sites import user_frames
-from .tensors import base_of, memory_key
+from .tensors import base_of, memory_key, node_of
 
 _OBJECTS_PER_VARIABLE = 5_000
 _OBJECTS_PER_SEARCH = 40_000
@@ -99,6 +99,14 @@ def names_of_parameters(parameters: Iterable[Tensor]) -> list[str]:
         known = best.get(id(named.value))
         if known is None or (named.in_module and not known.in_module):
             best[id(named.value)] = named
+    if len(best) < len(wanted):
+        # nn.Parameter(...).to(dtype) leaves the parameter nameless, behind a computed tensor.
+        for named in named_tensors(lambda tensor: tensor.requires_grad):
+            edges = getattr(node_of(named.value), "next_functions", ())
+            sources = [getattr(node, "variable", None) for node, _ in edges if node is not None]
+            if len(sources) == 1 and id(sources[0]) in wanted:
+                source = named._replace(name=f"the leaf behind {named.name}")
+                best.setdefault(id(sources[0]), source)
     return [
         best[key].name if key in best else f"a parameter of shape {list(parameter.shape)}"
         for key, parameter in wanted.items()

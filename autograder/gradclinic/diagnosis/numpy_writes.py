@@ -15,7 +15,7 @@ import torch
 from .history import History
 from .names import name_of_memory
 from .saves import Saves, Write
-from .sites import Site, is_users, user_frames
+from .sites import Site, is_from_a_signal_handler, is_users, user_frames
 
 _FIRST_BUDGET = 3_000.0  # in checksums of a small tensor
 _SECOND_BUDGET = 100_000.0
@@ -64,6 +64,8 @@ class NumpyWrites:
             with torch._C.DisableTorchFunction():
                 self._blame(self._site)
         except Exception as error:  # it would surface in the user's line
+            if is_from_a_signal_handler(error):
+                raise
             self._history.note(f"Writes through NumPy could not be followed: {error!r}")
             self._budget = 0
         self._site = self._history.sites.here(frame.f_back if event == "return" else frame)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator, Mapping
+from itertools import tee
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from .leaks import Leaks
 from .leaves import Deposit, Leaf, Leaves
 from .numpy_writes import NumpyWrites
 from .saves import Saves
-from .tensors import memory_key, node_of, tensors_in
+from .tensors import is_leaf, is_spoiled, memory_key, node_of, tensors_in
 from .updates import Updates
 from .writes import Writes
 
@@ -149,6 +151,8 @@ class Recorder:
                 self._writes.viewed(results[0], act)
         elif call.role is Role.CUT:
             self._after_cut(call, result)
+        elif call.name in ("register_hook", "retain_grad"):
+            self.updates.stale.has_seen_hooks = True
         elif call.name == "clone" and (caller := call.called_from()) is not None:
             if caller.f_code.co_name == "__deepcopy__":
                 self._leaves.deep_copied(result)
@@ -166,7 +170,7 @@ class Recorder:
             self._writes.data_taken(result)
         if call.name in ("numpy", "__array__", "__dlpack__"):
             self._saves.expose(source)
-        elif source.requires_grad and source.is_leaf:
+        elif source.requires_grad and is_leaf(source):
             self._leaves.of(source)  # so that a write through the alias finds it
         elif source.requires_grad:
             self._last_cut = self.history.act(call.name)
@@ -177,8 +181,14 @@ class Recorder:
         act.consumers = set()
         nodes = [node for root in _listed(call.args[0]) if (node := _node(root)) is not None]
         roots = [stamp for node in nodes if (stamp := self._forward.catch_up_node(node, act))]
+        if isinstance(kwargs.get("inputs"), Iterator):  # it must reach PyTorch unspent
+            kwargs["inputs"], spare = tee(kwargs["inputs"])
+            kwargs = kwargs | {"inputs": list(spare)}
         asked = _listed(kwargs.get("inputs") if accumulates else call.args[1])
         inputs = {goal for item in asked if (goal := self._goal(item))} if asked else None
+        for goal in inputs or ():
+            if isinstance(goal, Leaf) and not accumulates:
+                goal.gradients_read += 1
         retains = kwargs.get("retain_graph")
         frees = not (kwargs.get("create_graph") if retains is None else retains)
         run = Pass(act, to_run(roots, inputs), frees, accumulates, nodes)
@@ -191,7 +201,7 @@ class Recorder:
         return run
 
     def _goal(self, item: Tensor | GradientEdge) -> Stamp | Leaf | None:
-        if isinstance(item, Tensor) and item.is_leaf:
+        if isinstance(item, Tensor) and is_leaf(item):
             return self._leaves.of(item)
         return self._graph.stamp_of(_node(item))
 
@@ -203,7 +213,10 @@ class Recorder:
         self._last_cut = None
         if call.kwargs.get("create_graph"):  # a gradient penalty is part of the forward pass
             act = self.history.act(run.act.label, site=run.act.site)
-            self._forward.made(list(tensors_in(result)), list, act, call.sequence)
+            gradients = [
+                t.grad for x in run.uses if run.accumulates and (t := x.tensor()) is not None
+            ]
+            self._forward.made(list(tensors_in((result, gradients))), list, act, call.sequence)
         else:
             self.history.era += 1
         if run.accumulates:
@@ -215,12 +228,13 @@ class Recorder:
         first_uses = {leaf: stamp.index for leaf, stamp in run.uses.items()}
         leaves = [x for x in run.uses if (t := x.tensor()) is not None and t.grad is not None]
         leaves.reverse()  # the order in which the forward pass used them, roughly
-        run.act.fed_inputs = any(not (x.is_parameter or x.gradients) for x in leaves)
+        run.act.gradients_left = len(leaves)
         for leaf in leaves:
             outdated = self._checks.outdated(run, leaf)
-            self.updates.stale.deposited(leaf, Deposit(run.act, first_uses, outdated))
+            shares_graph = run.uses[leaf].first_pass is not run.act
+            self.updates.stale.deposited(leaf, Deposit(run.act, first_uses, shares_graph, outdated))
         flat = next((s.act for s in run.stamps if s.name.startswith(_STEP_FUNCTIONS)), None)
-        self.updates.missing.deposited(leaves, run.act, flat)
+        self.updates.missing.deposited({x: run.uses[x].act for x in leaves}, run.act, flat)
 
     def _backward_failed(self, call: Call, run: Pass, message: str) -> bool:
         self.updates.forget_gradients()
@@ -245,7 +259,7 @@ class Recorder:
             self.history.show(failing, "write")
         else:
             failing = self.history.act(call.name)
-            tensor = next((t for t in call.operands() if _is_spoiled(t)), None)
+            tensor = next((t for t in call.operands() if is_spoiled(t)), None)
             write = None if tensor is None else self._writes.latest.get(memory_key(tensor))
         viewed = None if tensor is None else self._writes.views.get(memory_key(tensor))
         self._report_error(other_errors.forbidden_write(message, tensor, failing, write, viewed))
@@ -259,8 +273,9 @@ class Recorder:
 def _listed(value: Any) -> list[Any]:
     if value is None or isinstance(value, (Tensor, GradientEdge)):
         return [] if value is None else [value]
-    # Anything else may be a generator, which must reach PyTorch unspent.
-    return list(value) if isinstance(value, (list, tuple)) else []
+    if isinstance(value, Mapping):
+        return list(value.values())
+    return list(value) if isinstance(value, Collection) else []
 
 
 def _node(root: Any) -> Any:
@@ -268,8 +283,4 @@ def _node(root: Any) -> Any:
         return root.node
     if not isinstance(root, Tensor) or not root.requires_grad:
         return None
-    return node_of(root) if not root.is_leaf else torch.autograd.graph.get_gradient_edge(root).node
-
-
-def _is_spoiled(tensor: Tensor) -> bool:
-    return tensor._is_view() and tensor.requires_grad and node_of(tensor) is None
+    return node_of(root) if not is_leaf(root) else torch.autograd.graph.get_gradient_edge(root).node

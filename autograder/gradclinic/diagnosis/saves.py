@@ -5,13 +5,14 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass, field
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .history import Act
 from .tensors import base_of, fingerprint, memory_key, storage_of
 
 # BatchNorm saves its running statistics and then updates them behind autograd's back, by design.
 _MEANT_TO_CHANGE = ("running_mean", "running_var", "noise")
+_LARGEST_WEIGHT_CHECKED = 65_536  # bytes
 
 
 @dataclass(slots=True, eq=False)
@@ -76,9 +77,13 @@ class Saves:
             self.live_bytes += size
         memory.holders += 1
         memory.untouched.add(saved)
-        # PyTorch marks memory that it shares with NumPy as not resizable.
-        if storage is not None and not storage.resizable():
-            self._expose(saved)
+        # PyTorch marks memory that it shares with NumPy as not resizable. Memory shared
+        # between processes is left out: Hogwild writes to it on purpose.
+        if storage is not None and not storage.resizable() and not storage.is_shared():
+            # One histogram marks a weight for good, and large ones are too dear to check always.
+            small = storage.nbytes() <= _LARGEST_WEIGHT_CHECKED
+            if small or not isinstance(base_of(tensor), nn.Parameter):
+                self._expose(saved)
         return saved
 
     def release(self, saved: Saved) -> None:

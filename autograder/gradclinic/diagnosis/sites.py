@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
+from traceback import walk_tb
 from types import FrameType, TracebackType
 
 from .findings import Frame, Frames
@@ -36,6 +37,14 @@ def is_users(filename: str) -> bool:
         return False
     torch_file = getattr(sys.modules.get("torch"), "__file__", None)  # it may be a source build
     return not (torch_file and path.startswith(os.path.realpath(Path(torch_file).parent) + os.sep))
+
+
+def is_from_a_signal_handler(error: BaseException) -> bool:
+    """The watch calls none of the program's code, so an error raised there has interrupted it."""
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    file = frame.f_code.co_filename
+    in_gradclinic = file.startswith(str(_PACKAGE.parent)) and not file.startswith(str(_PACKAGE))
+    return in_gradclinic or (is_users(file) and file != "<string>")
 
 
 def user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from torch import Tensor
-
 from . import advice
 from .findings import Finding, Moment
 from .history import Act, History
-from .leaves import Deposit, Leaf, Updater
-from .names import listing, names_of_parameters
+from .leaves import Deposit, Leaf, Updater, names_of
+from .names import listing, reachable
 from .sites import Site
 from .tensors import is_nonzero
 
@@ -22,6 +20,7 @@ OPTIMIZER_WIPE = "optimizer.zero_grad"
 class StaleGrads:
     def __init__(self, history: History) -> None:
         self._history = history
+        self.has_seen_hooks = False  # then a backward pass may be run for its hooks alone
         self._suspects: dict[Updater, None] = {}
         self._never_stepped: dict[Site, tuple[Leaf, Finding]] = {}
 
@@ -49,12 +48,13 @@ class StaleGrads:
     def wiped(self, leaf: Leaf, wipe: Act | None) -> None:
         """`wipe` is None where dropping the gradient cannot be a mistake."""
         if leaf.deposits:
-            unused = leaf.used_by is None and wipe is not None
-            last = next(reversed(leaf.deposits.values())).backward
-            leaf.lost = (last, wipe) if unused and wipe else None
-            leaf.lost_unread = not leaf.looked_at and not last.consumers
-            if wipe and unused and leaf.lost_unread and not leaf.in_optimizer:
-                self._count_unstepped(leaf, last, wipe)
+            leaf.lost = None
+            if leaf.used_by is None and wipe is not None:
+                for deposit in leaf.deposits.values():
+                    deposit.backward.gradients_left -= not leaf.looked_at
+                    leaf.lost = (deposit.backward, wipe)
+                if leaf.lost and not leaf.in_optimizer and not leaf.lost[0].gradients_left:
+                    self._count_unstepped(leaf, *leaf.lost)
         leaf.clear()
 
     def update(self, updater: Updater, leaves: list[Leaf], step: Act) -> list[Leaf]:
@@ -85,11 +85,12 @@ class StaleGrads:
 
     def finish(self) -> None:
         for updater in self._suspects:
-            for habit, count, least in (
-                ("wiped", updater.wiped_steps, 1),
-                ("thinned", updater.thinned_steps, 2),
+            often_thinned = updater.thinned_steps >= max(2, updater.steps * 2 / 3)
+            for habit, is_habit in (
+                ("wiped", updater.wiped_steps > updater.steps / 2),
+                ("thinned", often_thinned and not self.has_seen_hooks),
             ):
-                if count >= least and 2 * count > updater.steps:
+                if is_habit:
                     finding = updater.habits[habit]
                     self._history.report((habit, finding.culprit_at[:1]), finding)
         for site, (leaf, finding) in self._never_stepped.items():
@@ -114,19 +115,15 @@ class StaleGrads:
             self._suspects[updater] = None
 
     def _check_thinned(self, updater: Updater, fed: list[Leaf], step: Act) -> None:
-        """Of several backward passes from one line, only the last one reached the step."""
-        thinned = [
-            leaf
-            for leaf in fed
-            if leaf.lost and leaf.lost_unread and leaf.lost[0].site in leaf.deposits
-        ]
-        if not thinned or thinned[0].lost is None:
+        """One backward pass was wiped whole and unread, and a later one got through."""
+        thinned = [leaf for leaf in fed if leaf.lost and not leaf.lost[0].gradients_left]
+        if not thinned or thinned[0].lost is None or self.has_seen_hooks:
             return
         backward, wipe = thinned[0].lost
-        if backward.consumers or backward.fed_inputs:
-            return
         updater.thinned_steps += 1
         if "thinned" not in updater.habits:
+            if any(getattr(found.value, "_backward_hooks", None) for found in reachable()):
+                self.has_seen_hooks = True
             moments = [backward.moment("computed"), wipe.moment("wiped"), step.moment("needed")]
             message = "only the last backward pass counts: earlier gradients of {} are wiped unused"
             finding = _finding(thinned, message, advice.WIPE_ONCE, moments, backward, wipe, step)
@@ -149,26 +146,26 @@ class StaleGrads:
         self._history.report(key, _finding(reused, message, fix, moments, first, added, step))
 
     def _check_foreign(self, updater: Updater, fed: list[Leaf], step: Act) -> None:
-        """Another optimizer's loss left a gradient here, and this one's own was added to it."""
+        """A loss meant for something else left a gradient here, and this one's own was added to it."""
         key = ("foreign", step.site.innermost)
         if self._history.reported(key) or self._history.reported(("reused", step.site.innermost)):
             return
-        pairs = {leaf: pair for leaf in fed if (pair := _foreign_and_own(leaf, updater))}
+        pairs = {leaf: pair for leaf in fed if (pair := _foreign_and_own(leaf, updater, step))}
         if not pairs:
             return
         foreign, own = next(iter(pairs.values()))
         moments = [
-            foreign.moment("left", "for another optimizer's update"),
+            foreign.moment("left", "and not cleared"),
             own.moment("added to", "with no wipe in between"),
             step.moment("used"),
         ]
-        message = "the gradient of {} includes what another update's loss left there"
+        message = "the gradient of {} includes what another backward pass left there"
         fix = advice.CLEAR_FOREIGN_GRADIENTS
         self._history.report(key, _finding(list(pairs), message, fix, moments, own, foreign, step))
 
     def _count_unstepped(self, leaf: Leaf, backward: Act, wipe: Act) -> None:
         tensor = leaf.tensor()
-        if wipe.label != OPTIMIZER_WIPE or backward.fed_inputs or tensor is None:
+        if wipe.label != OPTIMIZER_WIPE or self.has_seen_hooks or tensor is None:
             return
         version, count = leaf.unstepped
         # A step made out of sight would have raised the version.
@@ -196,21 +193,25 @@ def _is_fresh(leaf: Leaf, updater: Updater) -> bool:
     return tensor is not None and is_nonzero(tensor.grad)
 
 
-def _foreign_and_own(leaf: Leaf, updater: Updater) -> tuple[Act, Act] | None:
+def _foreign_and_own(leaf: Leaf, updater: Updater, step: Act) -> tuple[Act, Act] | None:
     if len(leaf.deposits) < 2 or leaf.used_by is not None:
         return None
     *earlier, own = leaf.deposits.values()
+    if own.shares_graph:
+        return None  # two losses on one forward pass
     for foreign in earlier:
+        below = foreign.backward.site
+        if own.backward.site.is_above(below) and step.site.is_above(below):
+            return foreign.backward, own.backward  # left after the last iteration's step
         others: set[Hashable] = (foreign.backward.consumers or set()) - {updater}
         if not others or others & (own.backward.consumers or set()):
             continue
         # A trunk may rightly collect from the losses of several heads. It is not that if the
-        # gradient is the last iteration's, or only passed through on its way to the other
-        # optimizer's parameters, or if each loss reaches the other's parameters.
+        # gradient only passed through on its way to the other optimizer's parameters, or if each
+        # loss reaches the other's parameters.
         theirs = [other for other in foreign.first_uses if _is_trained_by(other, others)]
         if theirs and (
-            own.backward.site.is_above(foreign.backward.site)
-            or max(foreign.first_uses[other] for other in theirs) < foreign.first_uses[leaf]
+            max(foreign.first_uses[other] for other in theirs) < foreign.first_uses[leaf]
             or all(other in own.first_uses for other in theirs)
         ):
             return foreign.backward, own.backward
@@ -234,8 +235,7 @@ def _finding(
     culprit: Act | None,
     step: Act | None,
 ) -> Finding:
-    tensors: list[Tensor] = [t for leaf in leaves if (t := leaf.tensor()) is not None]
-    names = names_of_parameters(tensors)
+    names = list(names_of(leaves).values())
     return Finding(
         "stale-grad",
         listing(names, limit=12),

@@ -39,8 +39,20 @@ def base_of(tensor: Tensor) -> Tensor:
 def node_of(tensor: Tensor) -> torch.autograd.graph.Node | None:
     try:
         return tensor.grad_fn
-    except RuntimeError:  # a view that was written to against the rules
+    except RuntimeError:  # see is_spoiled
         return None
+
+
+def is_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
+def is_spoiled(tensor: Tensor) -> bool:
+    """A view that was written to against the rules: asking for its node raises."""
+    return not is_leaf(tensor) and node_of(tensor) is None
 
 
 def is_plain(tensor: Tensor) -> bool:

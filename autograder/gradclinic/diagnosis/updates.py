@@ -125,6 +125,8 @@ class Updates:
             leaf.copied |= act.label in ("copy_", "data", "_foreach_copy_", "lerp_")
             if self.step is None and (leaf.in_optimizer or leaf.gradients):
                 leaf.written_in_training = True
+            if self.step is not None and not leaf.gradients:
+                self.step.updater.needs_no_gradient = True
             if applies_gradient:
                 self._update_by_hand(leaf, act)
         for _, key in write.targets:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from diagnosis.programs.kit import batches, correct, mlp, mse, sgd, update
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 
@@ -538,3 +539,162 @@ def operations_whose_kernels_depend_on_who_is_looking():
     padding = torch.arange(5) >= torch.tensor([[5], [3], [2]])
     with torch.no_grad():
         return x.grad, encoder(x, src_key_padding_mask=padding), layer.eval()(x)
+
+
+@correct
+def latent_loss_added_for_the_generator_only():
+    encoder, gen = mlp(4, 4), mlp(4, 4)
+    encoder_opt, gen_opt = sgd(encoder), sgd(gen)
+    for x, _ in batches():
+        gen_opt.zero_grad()
+        noise = torch.randn(6, 4)
+        rebuilt, sampled = gen(encoder(x)), gen(noise)
+        update(encoder_opt, mse(rebuilt, x) + sampled.mean(), retain_graph=True)
+        mse(encoder(sampled), noise).backward()
+        gen_opt.step()
+    return gen
+
+
+@correct
+def ensemble_whose_losses_are_logged_together():
+    members = [mlp() for _ in range(7)]
+    optimizers = [sgd(member) for member in members]
+    for x, y in batches(3):
+        losses = []
+        for member, optimizer in zip(members, optimizers, strict=True):
+            losses.append(mse(member(x), y))
+            update(optimizer, losses[-1])
+    return members
+
+
+@correct
+def optimizer_that_uses_no_gradient():
+    class RandomSearch(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.add_(0.01 * torch.randn_like(p))
+
+    model = mlp()
+    optimizer = RandomSearch(model.parameters(), {})
+    for _ in range(5):
+        optimizer.step()
+    return model
+
+
+@correct
+def step_taken_before_training_to_quiet_a_scheduler():
+    model = mlp()
+    optimizer = sgd(model)
+    optimizer.step()
+    for x, y in batches():
+        update(optimizer, mse(model(x), y))
+    return model
+
+
+@correct
+def network_trained_only_after_a_warm_up():
+    model, weigher = mlp(), mlp()
+    optimizer = sgd(model, weigher)
+    for index, (x, y) in enumerate(batches(12)):
+        weights = weigher(x).sigmoid()
+        update(optimizer, mse(model(x) * (weights if index > 9 else weights.detach()), y))
+    return model
+
+
+@correct
+def sampling_by_langevin_dynamics():
+    energy = mlp()
+    optimizer = sgd(energy)
+    for x, _ in batches():
+        sample = torch.randn(6, 4, requires_grad=True)
+        for _ in range(20):
+            energy(sample).sum().backward()
+            sample.data -= 0.1 * sample.grad
+            sample.grad.detach_().zero_()
+        update(optimizer, (energy(x) - energy(sample.detach())).mean())
+    return energy
+
+
+@correct
+def architecture_search_with_two_optimizers():
+    first, second, mix = mlp(), mlp(), nn.Parameter(torch.zeros(()))
+    weights_opt, mix_opt = sgd(first, second), torch.optim.Adam([mix])
+    for x, y in batches():
+        update(mix_opt, mse(torch.lerp(first(-x), second(-x), mix), y))
+        update(weights_opt, mse(torch.lerp(first(x), second(x), mix), y))
+    return first, mix
+
+
+@correct
+def binary_weights_restored_after_backward():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        kept = [p.data.clone() for p in model.parameters()]
+        for p in model.parameters():
+            p.data = p.data.sign()
+        optimizer.zero_grad()
+        mse(model(x), y).backward()
+        for p, values in zip(model.parameters(), kept, strict=True):
+            p.data.copy_(values)
+        optimizer.step()
+    return model
+
+
+@correct
+def pruning_and_weight_norm():
+    model = mlp()
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    nn.utils.parametrizations.weight_norm(model[2])
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, mse(model(x), y))
+    return model
+
+
+@correct
+def gradient_norm_of_each_task_logged():
+    model, norms = mlp(), []
+    optimizer = sgd(model)
+    for x, y in batches():
+        optimizer.zero_grad()
+        model(x).abs().mean().backward()
+        norms.append(model[0].weight.grad.norm().item())
+        update(optimizer, mse(model(x), y))
+    return model, norms
+
+
+@correct
+def input_gradient_through_the_model_then_a_wipe():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        mse(model(x.requires_grad_()), y).backward()
+        update(optimizer, mse(model(x.detach() + 0.1 * x.grad.sign()), y))
+    return model
+
+
+@correct
+def backward_pass_run_for_its_hooks():
+    model, curvature = mlp(), []
+    model[2].register_full_backward_hook(lambda layer, _, out: curvature.append(out[0].norm()))
+    optimizer = sgd(model)
+    for x, y in batches():
+        output = model(x)
+        output.sum().backward(retain_graph=True)
+        update(optimizer, mse(output, y))
+    return model, curvature
+
+
+@correct
+def both_steps_at_the_end_with_a_wipe_between_the_losses():
+    gen, disc = mlp(4, 4), mlp()
+    gen_opt, disc_opt = sgd(gen), sgd(disc)
+    for x, _ in batches():
+        gen_opt.zero_grad()
+        fake = gen(x)
+        (-disc(fake).mean()).backward()
+        update(disc_opt, (disc(fake.detach()) - disc(x)).mean())
+        gen_opt.step()
+    return gen, disc

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from diagnosis.programs.kit import batches, fault, mlp, mse, sgd, update
 from torch import nn
 from torch.distributions import Categorical
+from torch.utils.checkpoint import checkpoint
 
 
 @fault("stale-graph", "disc.2.weight")
@@ -251,3 +252,50 @@ def closure_that_does_not_recompute():
         return loss
 
     optimizer.step(closure)
+
+
+@fault("carried-state", "hidden")
+def state_copied_after_the_step():
+    cell, hidden = nn.RNNCell(4, 1), torch.zeros(6, 1)
+    optimizer = sgd(cell)
+    for x, y in batches():
+        output = cell(x, hidden)
+        update(optimizer, mse(output, y))  # culprit
+        hidden = output.clone()
+
+
+@fault("carried-state", "values")
+def rollout_storage_reused():
+    critic, values = mlp(), torch.zeros(3, 1)
+    optimizer = sgd(critic)
+    for _ in range(3):
+        for step in range(3):
+            values[step] = critic(torch.randn(4))
+        update(optimizer, values.square().mean())  # culprit
+
+
+@fault("carried-state", "penalty", raises=False)
+def sum_that_every_backward_pass_runs_again():
+    weight, penalty = nn.Parameter(torch.randn(4)), 0
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for _ in range(8):
+        penalty = penalty + weight.sum()
+        update(optimizer, penalty, retain_graph=True)
+
+
+@fault("stale-graph", "model.", raises=False)
+def stored_outputs_under_autocast():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches(2):
+        with torch.autocast("cpu"):
+            output = model(x)  # saved
+        update(optimizer, mse(output.float(), y), retain_graph=True)  # culprit
+        update(optimizer, output.float().abs().mean())
+
+
+@fault("second-backward", "hidden")
+def checkpointed_segment_shared_by_two_losses():
+    hidden = checkpoint(mlp(), torch.randn(6, 4), use_reentrant=False)  # saved
+    hidden.sum().backward()  # culprit
+    hidden.mean().backward()

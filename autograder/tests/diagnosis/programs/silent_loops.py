@@ -331,3 +331,142 @@ def accuracy_as_the_loss():
     chosen = mlp(4, 2)(torch.randn(6, 4)).argmax(1)  # culprit
     loss = chosen.float().mean()
     loss.backward()
+
+
+@fault("no-gradient", "model.scale", raises=False)
+def parameter_converted_after_wrapping():
+    model = mlp()
+    model.scale = nn.Parameter(torch.ones(1).double()).float()
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, mse(model(x) * model.scale, y))
+
+
+@fault("no-gradient", "model.shift", raises=False)
+def plain_tensor_in_place_of_a_parameter():
+    model = mlp()
+    model.shift = torch.zeros(1, requires_grad=True)
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, mse(model(x) + model.shift, y))
+
+
+@fault("no-gradient", raises=False)
+def layer_built_in_the_forward_pass():
+    model = mlp(4, 4)
+    optimizer = sgd(model)
+    for x, y in batches():
+        output = nn.Linear(4, 1)(model(x))  # saved
+        update(optimizer, mse(output, y))
+
+
+@fault("no-gradient", "model.weight", raises=False)
+def parameter_rewrapped_in_every_pass():
+    model = nn.Linear(4, 1)
+    optimizer = sgd(model)
+    for x, y in batches():
+        model.weight = nn.Parameter(model.weight.clamp(-1, 1))
+        update(optimizer, mse(model(x), y))
+
+
+@fault("no-gradient", "encoder.0.weight", raises=False)
+def helper_decorated_with_no_grad():
+    encoder, decoder = mlp(4, 4), mlp()
+    optimizer = sgd(encoder, decoder)
+    encode = torch.no_grad()(encoder.forward)
+    for x, y in batches():
+        update(optimizer, mse(decoder(encode(x)), y))  # culprit
+
+
+@fault("no-gradient", "critic.0.weight", raises=False)
+def second_optimizer_whose_loss_is_never_backpropagated():
+    actor, critic = mlp(), mlp()
+    actor_opt, critic_opt = sgd(actor), sgd(critic)
+    for x, y in batches():
+        update(actor_opt, mse(actor(x), y))
+        mse(critic(x), y)
+        critic_opt.step()
+
+
+@fault("stale-grad", "critic.", raises=False)
+def wrong_optimizer_cleared():
+    actor, critic = mlp(), mlp()
+    actor_opt, critic_opt = sgd(actor), sgd(critic)
+    for x, y in batches():
+        update(actor_opt, mse(actor(x), y))
+        actor_opt.zero_grad()
+        mse(critic(x), y).backward()  # culprit
+        critic_opt.step()
+
+
+@fault("stale-grad", "model.2.weight", raises=False)
+def whole_model_cleared_between_two_steps():
+    model = mlp()
+    first, second = sgd(model[0]), sgd(model[2])
+    for x, y in batches():
+        mse(model(x), y).backward()
+        first.step()
+        model.zero_grad()  # culprit
+        second.step()
+
+
+@fault("stale-grad", "model.0.weight", raises=False)
+def first_of_two_losses_wiped():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        optimizer.zero_grad()
+        mse(model(x), y).backward()
+        optimizer.zero_grad()  # culprit
+        model(x).abs().mean().backward()
+        optimizer.step()
+
+
+@fault("stale-grad", "model.0.weight", raises=False)
+def saliency_pass_pollutes_the_next_update():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        mse(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        model(x.requires_grad_()).sum().backward()  # culprit
+
+
+@fault("stale-grad", "weight", raises=False)
+def cleared_by_hand_before_the_update():
+    weight = torch.randn(4, 1, requires_grad=True)
+    for x, y in batches():
+        mse(x @ weight, y).backward()
+        weight.grad.zero_()  # culprit
+        weight.data -= 0.1 * weight.grad
+
+
+@fault("graph-leak", "model.0.weight.grad", raises=False)
+def create_graph_with_gradients_zeroed_by_multiplying():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        mse(model(x), y).backward(create_graph=True)
+        optimizer.step()
+        for p in model.parameters():
+            p.grad = p.grad * 0
+
+
+@fault("graph-leak", "memory", raises=False)
+def replay_memory_keeps_actions_with_their_graph():
+    actor, memory = mlp(), []
+    optimizer = sgd(actor)
+    for x, y in batches():
+        memory.append({"action": actor(x), "reward": y})
+        update(optimizer, mse(actor(x), y))
+
+
+@fault("graph-leak", "shadow", raises=False)
+def average_of_the_weights_keeps_its_graph():
+    model = mlp()
+    optimizer, shadow = sgd(model), {k: p.clone() for k, p in model.named_parameters()}
+    for x, y in batches():
+        update(optimizer, mse(model(x), y))
+        for name, p in model.named_parameters():
+            shadow[name] = 0.9 * shadow[name] + 0.1 * p  # culprit
