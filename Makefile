@@ -1,4 +1,5 @@
 PYTHON ?= python3
+COLAB_PYTHON ?= $(PYTHON)
 COPY ?= my-course
 BIN := .venv/bin
 READY := .venv/.ready
@@ -7,10 +8,10 @@ JUPYTER_FLAGS += $(if $(filter 0,$(shell id -u)),--allow-root)
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup lab formgrader demo build test test-slow lint bench
+.PHONY: help setup lab formgrader demo build slides site lint test test-slow test-colab test-install bench
 
 help:  ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 13
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
 
 setup: $(READY)  ## Install everything into .venv
 
@@ -35,6 +36,12 @@ demo: $(READY)  ## Grade a small sample class
 build: $(READY)  ## Regenerate the notebooks from their sources
 	$(BIN)/gradclinic build
 
+slides: $(READY)  ## Build the decks into build/slides
+	$(BIN)/python -m gradclinic.authoring.slides
+
+site: $(READY)  ## Build the course site into build/site
+	$(BIN)/python -m gradclinic.authoring.site
+
 lint: $(READY)  ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -44,8 +51,19 @@ lint: $(READY)  ## Run ruff, mypy and import-linter
 test: lint  ## Lint, run the tests, and execute every notebook
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-test-slow: $(READY)  ## Run the lessons' optional training cells
+test-slow: $(READY)  ## Run the training cells, and the other tests that take minutes
 	$(BIN)/pytest -m slow
+
+build/colab/.ready: autograder/tests/environments/colab-requirements.txt
+	$(COLAB_PYTHON) -m venv --clear build/colab
+	build/colab/bin/python -m pip install --quiet -r $<
+	touch $@
+
+test-colab: $(READY) build/colab/.ready  ## Run every bundle on Colab's package versions
+	$(BIN)/pytest -m colab -n 2
+
+test-install: $(READY)  ## Install from a wheel and from git, then learn and grade
+	$(BIN)/pytest -m install
 
 bench: $(READY)  ## Measure the speed of the checks and the cost of watching
 	$(BIN)/python benchmarks/check_speed.py

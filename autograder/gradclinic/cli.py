@@ -27,8 +27,9 @@ def _one_line_errors() -> Iterator[None]:
         typer.echo(f"gradclinic: {error}", err=True)
         raise typer.Exit(MISUSE) from None
     except ModuleNotFoundError as error:
-        advice = 'In the repository, run: pip install -e ".[instructor]"'
-        typer.echo(f"gradclinic: this command needs {error.name}. {advice}", err=True)
+        from .installation import missing_package
+
+        typer.echo(f"gradclinic: {missing_package(error.name or 'a package')}", err=True)
         raise typer.Exit(MISUSE) from None
 
 
@@ -65,13 +66,37 @@ def explain(
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(help="Where the copy goes.")]) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(help="Where the copy goes.")],
+    instructor: Annotated[
+        bool, typer.Option("--instructor", help="Add the solutions, decks and nbgrader settings.")
+    ] = False,
+) -> None:
     """Make a working copy of the course, or add what is missing to one. Overwrites nothing."""
     from .authoring.layout import find_course
     from .authoring.working_copy import make_working_copy
 
     with _one_line_errors():
-        print(make_working_copy(find_course(), folder))
+        print(make_working_copy(find_course(read_only=True), folder, instructor))
+
+
+@app.command()
+def bundle(
+    folder: Annotated[Path, typer.Argument(help="Where the notebooks go.")],
+    with_solutions: Annotated[
+        bool, typer.Option("--with-solutions", help="Add worked solutions, for self-study.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace edited notebooks too.")] = False,
+) -> None:
+    """Write one stand-alone notebook for each module, to upload to Colab."""
+    with _one_line_errors():
+        from .authoring.build import write
+        from .authoring.bundle import bundles
+        from .authoring.layout import find_course
+
+        notebooks = bundles(find_course(read_only=True), folder, with_solutions)
+        write(notebooks, force)
+    print(*(f"wrote {path}" for path in notebooks), sep="\n")
 
 
 @app.command()

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import nbformat
-
 from gradclinic.checks import all_exercises
 from gradclinic.runner.exercise import Exercise
 
 from .layout import WELCOME, Course
-from .notebooks import lesson_notebook, solutions_notebook, welcome_notebook
+from .notebooks import lesson_notebook, notebook_text, solutions_notebook, welcome_notebook
 from .release import release
 from .stamp import was_edited
 
@@ -19,10 +17,12 @@ def generate(course: Course) -> dict[Path, str]:
     """The text that each generated notebook should have."""
     exercises = all_exercises()
     _require_pairs(course, exercises)
-    texts = {course.lesson(WELCOME): _text(welcome_notebook(course, exercises))}
+    texts = {course.lesson(WELCOME): notebook_text(welcome_notebook(course, exercises))}
     for module in course.modules:
-        texts[course.lesson(module)] = _text(lesson_notebook(course, module))
-        texts[course.solutions(module)] = _text(solutions_notebook(course, module, exercises))
+        texts[course.lesson(module)] = notebook_text(lesson_notebook(course, module))
+        texts[course.solutions(module)] = notebook_text(
+            solutions_notebook(course, module, exercises)
+        )
     released = release({module: texts[course.solutions(module)] for module in course.modules})
     return texts | {course.exercises(module): text for module, text in released.items()}
 
@@ -41,7 +41,7 @@ def write(notebooks: dict[Path, str], force: bool) -> None:
     if edited and not force:
         raise ValueError(
             f"Nothing was written, because these have been edited: {', '.join(edited)}. "
-            "Move the edits into the sources or into a copy, then run `gradclinic build --force`."
+            "Move the edits into the sources or into a copy, then run the command with --force."
         )
     for path, text in notebooks.items():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,8 +59,3 @@ def _require_pairs(course: Course, exercises: list[Exercise]) -> None:
             f"{path} has no checks: add autograder/gradclinic/checks/{path.name}, "
             f'with module="{path.parent.name}".'
         )
-
-
-def _text(notebook: nbformat.NotebookNode) -> str:
-    text: str = nbformat.writes(notebook)
-    return text + "\n"

@@ -61,9 +61,10 @@ def lesson_figures(course: Course, name: str, figures: list[str], cache: Path) -
     cells = figure_cells(course, name)
     slow = any("slow" in cells[figure].metadata.get("tags", []) for figure in figures)
     notebook = executed_lesson(course, name, cache, slow)
+    written = [cell for cell in notebook.cells if cell.id.startswith(name)]
     pictures = {}
     for figure in figures:
-        outputs = notebook.cells[cells[figure].metadata["number"]].outputs
+        outputs = written[cells[figure].metadata["number"]].outputs
         shown = [o.data["image/png"] for o in outputs if "image/png" in o.get("data", {})]
         if not shown:
             raise ValueError(f"{course.lesson_source(name)}: cell {figure!r} shows no picture.")

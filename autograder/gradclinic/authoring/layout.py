@@ -35,10 +35,23 @@ class Course:
         lessons = [self.lesson(name) for name in (WELCOME, *self.modules)]
         return lessons + [self.exercises(module) for module in self.modules]
 
+    def instructor_files(self) -> list[Path]:
+        patterns = ("course/src/*.py", "solutions/*/*.*", "slides/**/*.*", "nbgrader_config.py")
+        found = (path for pattern in patterns for path in self.root.glob(pattern))
+        return self.student_notebooks() + sorted(path for path in found if path.is_file())
 
-def find_course() -> Course:
-    """The repository that holds the working folder, or else the one that holds this package."""
-    for folder in (Path.cwd(), *Path.cwd().parents, *Path(__file__).resolve().parents):
+
+def find_course(read_only: bool = False) -> Course:
+    """The course that holds the working folder, or else the clone that holds this package.
+
+    A caller that only reads can also be given the copy that an installed package carries.
+    """
+    package = Path(__file__).resolve().parents[1]
+    carried = [package / "_course"] if read_only else []
+    for folder in (Path.cwd(), *Path.cwd().parents, *carried, *package.parents):
         if Course(folder).lesson_source(WELCOME).is_file():
             return Course(folder)
-    raise ValueError("The course's files were not found. Run this in a clone of the repository.")
+    raise ValueError(
+        "There is no course here. Run this in a clone of the repository, or in a folder made by "
+        "`gradclinic init FOLDER --instructor`."
+    )

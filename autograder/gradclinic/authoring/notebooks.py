@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import nbformat
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from gradclinic.runner.answer_file import fingerprint
 from gradclinic.runner.exercise import Exercise
 
+from .address import read_address
+from .cells import not_graded, setup_cell
 from .layout import WELCOME, Course
 from .sources import read_cells, read_exercise
 from .stamp import stamp
@@ -53,7 +56,7 @@ def lesson_notebook(course: Course, name: str) -> NotebookNode:
         if "slow" in tags:
             tags.append("skip-execution")  # for nbconvert and its like; a student can run it
         cell.metadata = {"tags": tags} if tags else {}
-    return _notebook(cells)
+    return _committed_notebook(course, course.lesson(name), cells)
 
 
 def welcome_notebook(course: Course, exercises: Sequence[Exercise]) -> NotebookNode:
@@ -81,7 +84,7 @@ def solutions_notebook(course: Course, module: str, exercises: Sequence[Exercise
         new_markdown_cell("## Your progress", id="progress-heading"),
         new_code_cell("gradclinic.progress()", id="progress"),
     ]
-    return _notebook(cells)
+    return _committed_notebook(course, course.exercises(module), cells)
 
 
 def lesson_title(course: Course, module: str) -> str:
@@ -109,13 +112,15 @@ def _exercise_cells(course: Course, exercise: Exercise) -> list[NotebookNode]:
         )
     answer = _graded_cell(name, source.solution.code, solution=True)
     answer.metadata["gradclinic"] = {"starter": source.starter.code}
-    trial = {"tags": ["raises-exception"], "gradclinic": {"try_it": fingerprint(source.try_it)}}
+    trial = new_code_cell(
+        source.try_it, id=f"{name}-try-it", metadata={"tags": ["raises-exception"]}
+    )
     check = f'gradclinic.check("{name}", {exercise.function})'
     hints = f'Stuck? Run `gradclinic.hint("{name}")` in a new cell, once for each of three hints.'
     return [
         new_markdown_cell("\n\n".join(statement), id=f"{name}-statement"),
         answer,
-        new_code_cell(source.try_it, id=f"{name}-try-it", metadata=trial),
+        not_graded(trial),
         _graded_cell(f"{name}_check", check, grade=True, locked=True, points=exercise.points),
         new_markdown_cell(hints, id=f"{name}-hints"),
     ]
@@ -128,7 +133,21 @@ def _graded_cell(grade_id: str, source: str, **settings: Any) -> NotebookNode:
     return cell
 
 
-def _notebook(cells: list[NotebookNode]) -> NotebookNode:
+def _committed_notebook(course: Course, path: Path, cells: list[NotebookNode]) -> NotebookNode:
+    """With what it takes to open `path` on Colab, straight from the repository."""
+    address = read_address(course)
+    opening = [setup_cell("install", repository=address.repository)]
+    if badge := address.colab_badge(path.relative_to(course.root)):
+        opening.insert(0, new_markdown_cell(badge, id="colab"))
+    return assemble([cells[0], *opening, *cells[1:]])
+
+
+def notebook_text(notebook: NotebookNode) -> str:
+    text: str = nbformat.writes(notebook)
+    return text + "\n"
+
+
+def assemble(cells: list[NotebookNode]) -> NotebookNode:
     kernel = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
     metadata = {"kernelspec": kernel, "language_info": {"name": "python"}}
     return stamp(new_notebook(cells=cells, metadata=metadata))

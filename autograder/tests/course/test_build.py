@@ -92,7 +92,7 @@ def test_init_adds_what_is_missing_and_overwrites_nothing(course):
     copy = type(course)(course.root / "my copy")
     copy.exercises(MODULE).write_text("my work")
     copy.lesson(MODULE).unlink()
-    assert "1 notebooks added" in gradclinic("init", "my copy").output
+    assert "1 files added" in gradclinic("init", "my copy").output
     assert copy.exercises(MODULE).read_text() == "my work"
     assert copy.lesson(MODULE).read_bytes() == course.lesson(MODULE).read_bytes()
     assert not (copy.root / "solutions").exists()

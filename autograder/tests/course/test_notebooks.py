@@ -37,7 +37,8 @@ def is_slow(cell):
 
 def assert_lesson_keeps_its_word(name, folder, slow=False):
     notebook = execute(COURSE.lesson(name), folder, slow)
-    for source, cell in zip(read_cells(COURSE.lesson_source(name)), notebook.cells, strict=True):
+    written = [cell for cell in notebook.cells if cell.id.startswith(name)]
+    for source, cell in zip(read_cells(COURSE.lesson_source(name)), written, strict=True):
         if is_slow(source) and not slow:
             continue
         if "raises" in source.metadata:

@@ -1,0 +1,87 @@
+"""Stand-alone notebooks: a lesson, its exercises and the checker, in one file for Colab."""
+
+from __future__ import annotations
+
+import base64
+import io
+import itertools
+import re
+import zipfile
+from pathlib import Path
+
+import nbformat
+from nbformat import NotebookNode
+from nbformat.v4 import new_markdown_cell
+
+import gradclinic
+from gradclinic.checks import all_exercises
+from gradclinic.runner.answer_file import fingerprint
+
+from .cells import not_graded, setup_cell
+from .layout import Course
+from .notebooks import assemble, notebook_text
+from .sources import read_exercise
+
+STUDENT_SIDE = ("diagnosis", "pictures", "runner", "checks", "student")
+# A bundle has no neighbours to link to.
+_NOTEBOOK_LINK = re.compile(r"\[([^\]]+)\]\((?!https?:)[^)\s]+\.ipynb\)")
+
+
+def bundles(course: Course, folder: Path, with_solutions: bool) -> dict[Path, str]:
+    archive = student_side()
+    return {
+        folder / f"{module}.ipynb": notebook_text(_bundle(course, module, archive, with_solutions))
+        for module in course.modules
+    }
+
+
+def student_side() -> str:
+    """A zip in base64, the same for the same code."""
+    package = Path(gradclinic.__file__).parent
+    files = [package / "__init__.py"]
+    for part in STUDENT_SIDE:
+        files += sorted(p for p in (package / part).rglob("*") if p.suffix in (".py", ".ini"))
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for file in files:
+            entry = zipfile.ZipInfo(file.relative_to(package.parent).as_posix())
+            archive.writestr(entry, file.read_text("utf-8"), zipfile.ZIP_DEFLATED, 9)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _bundle(course: Course, module: str, archive: str, with_solutions: bool) -> NotebookNode:
+    lesson, exercises = _cells(course.lesson(module)), _cells(course.exercises(module))
+    for cell in lesson:
+        if cell.cell_type == "code":
+            not_graded(cell)
+    # Optional training takes minutes, and "Run all" should reach the checks before it.
+    main = list(itertools.takewhile(lambda c: not c.source.startswith("## Optional"), lesson))
+    cells = [*main, *exercises, *lesson[len(main) :]]
+    if with_solutions:
+        for name, solution in _worked_solutions(course, module).items():
+            cells.insert([cell.id for cell in cells].index(f"{name}-hints") + 1, solution)
+    may_fail = [c for c in cells if "raises-exception" in c.metadata.get("tags", [])]
+    names = " ".join(fingerprint(cell.source) for cell in may_fail)
+    cells.insert(1, setup_cell("unpack", archive=archive, may_fail=names))
+    return assemble(cells)
+
+
+def _cells(path: Path) -> list[NotebookNode]:
+    cells = [c for c in nbformat.read(path, as_version=4).cells if c.id not in ("install", "colab")]
+    for cell in cells:
+        if cell.cell_type == "markdown":
+            cell.source = _NOTEBOOK_LINK.sub(r"\1", cell.source)
+    return cells
+
+
+def _worked_solutions(course: Course, module: str) -> dict[str, NotebookNode]:
+    cells = {}
+    for exercise in all_exercises():
+        if exercise.module == module:
+            code = read_exercise(course.exercise_source(module, exercise.name)).solution.code
+            cells[exercise.name] = new_markdown_cell(
+                "<details><summary><b>A worked solution</b> (try the hints first)</summary>\n\n"
+                f"```python\n{code}\n```\n\n{exercise.debrief}\n\n</details>",
+                id=f"{exercise.name}-worked",
+            )
+    return cells

@@ -1,0 +1,26 @@
+"""The set-up cells, and the mark that tells our cells from a student's work."""
+
+from __future__ import annotations
+
+from importlib.resources import files
+from string import Template
+
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell
+
+from gradclinic.runner.answer_file import fingerprint
+
+
+def setup_cell(template: str, **values: str) -> NotebookNode:
+    """Collapsed to its title, on Colab and in JupyterLab."""
+    source = Template((files(__name__) / f"{template}.py.txt").read_text("utf-8"))
+    collapsed = {"cellView": "form", "jupyter": {"source_hidden": True}}
+    return not_graded(
+        new_code_cell(source.substitute(values).strip(), id=template, metadata=collapsed)
+    )
+
+
+def not_graded(cell: NotebookNode) -> NotebookNode:
+    """Grading leaves the cell out, unless someone has changed its text."""
+    cell.metadata["gradclinic"] = {"try_it": fingerprint(cell.source)}
+    return cell

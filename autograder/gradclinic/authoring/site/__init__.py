@@ -1,0 +1,1 @@
+"""Builds the course site: `python -m gradclinic.authoring.site`."""

@@ -1,0 +1,98 @@
+"""The student side on Colab's package versions, with no gradclinic and no nbgrader installed.
+
+`make test-colab` builds the environment. Each notebook runs from an empty folder, without its
+cell tags, which Colab does not read.
+"""
+
+import json
+import re
+import subprocess
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from support import COURSE, source_of
+
+from gradclinic.authoring.bundle import bundles
+from gradclinic.authoring.notebooks import solutions_notebook
+from gradclinic.authoring.sources import read_cells
+from gradclinic.checks import all_exercises
+
+pytestmark = pytest.mark.colab
+PYTHON = COURSE.root / "build" / "colab" / "bin" / "python"
+
+
+@pytest.fixture
+def run_all(tmp_path, monkeypatch):
+    kernel = tmp_path / "jupyter" / "kernels" / "colab"
+    kernel.mkdir(parents=True)
+    argv = [str(PYTHON), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    spec = {"argv": argv, "display_name": "Like Colab", "language": "python"}
+    (kernel / "kernel.json").write_text(json.dumps(spec))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
+    monkeypatch.delenv("MPLBACKEND")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    (tmp_path / "content").mkdir()
+
+    def run(notebook):
+        for cell in notebook.cells:
+            if "slow" in cell.metadata.pop("tags", []):
+                cell.metadata["tags"] = ["skip-execution"]
+        resources = {"metadata": {"path": tmp_path / "content"}}
+        client = NotebookClient(notebook, kernel_name="colab", timeout=600, resources=resources)
+        return {cell.id: cell for cell in client.execute().cells}
+
+    return run
+
+
+def text_of(cell):
+    return "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in cell.outputs)
+
+
+def installed():
+    return subprocess.check_output([PYTHON, "-m", "pip", "freeze"], text=True, cwd="/")
+
+
+def test_the_environment_is_colabs():
+    packages = installed()
+    assert all(f"{p}." in packages for p in ("ipython==7.34", "ipykernel==6.17", "torch==2.11"))
+    assert "nbgrader" not in packages and "gradclinic" not in packages
+
+
+@pytest.mark.parametrize("solved", [False, True], ids=["as handed out", "solved"])
+@pytest.mark.parametrize("module", COURSE.modules)
+def test_bundle(run_all, tmp_path, module, solved):
+    text = bundles(COURSE, tmp_path, with_solutions=solved)[tmp_path / f"{module}.ipynb"]
+    notebook = nbformat.reads(text, as_version=4)
+    exercises = {e.name: e for e in all_exercises() if e.module == module}
+    for cell in notebook.cells:
+        if solved and cell.id in exercises:
+            cell.source = source_of(cell.id).solution.code
+    cells = run_all(notebook)
+
+    for number, source in enumerate(read_cells(COURSE.lesson_source(module)), 1):
+        cell, patterns = cells[f"{module}-{number}"], source.metadata.get("shows", [])
+        if cell.get("execution_count"):
+            shown = text_of(cell)
+            assert source.metadata.get("raises", "") in shown
+            for pattern in [patterns] if isinstance(patterns, str) else patterns:
+                assert re.search(pattern, shown), f"{pattern}\n{shown}"
+    for name, exercise in exercises.items():
+        report, score = cells[f"{name}_check"].outputs
+        assert name in report.data["text/html"]
+        assert float(score.data["text/plain"]) == exercise.points * solved
+    assert text_of(cells["progress"]).startswith(f"{len(exercises) * solved} of ")
+
+
+@pytest.mark.parametrize("pasted", [False, True], ids=["address set", "address pasted"])
+def test_a_committed_notebook_installs_from_git(run_all, tmp_path, monkeypatch, pasted):
+    monkeypatch.setenv("GRADCLINIC_REPOSITORY", "" if pasted else COURSE.root.as_uri())
+    notebook = solutions_notebook(COURSE, "04_optimizer_steps", all_exercises())
+    setup = next(cell for cell in notebook.cells if cell.cell_type == "code")
+    setup.source = setup.source.replace('REPOSITORY = ""', f"REPOSITORY = {COURSE.root.as_uri()!r}")
+    # Beside the environment, which stays as it is for the other tests.
+    (tmp_path / "added").mkdir()
+    monkeypatch.setenv("PIP_TARGET", str(tmp_path / "added"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "added"))
+    assert text_of(run_all(notebook)["progress"]).startswith("3 of ")
+    assert [path.name[:11] for path in tmp_path.glob("added/*.dist-info")] == ["gradclinic-"]
