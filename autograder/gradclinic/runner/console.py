@@ -7,33 +7,34 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 from gradclinic.diagnosis.sites import running_shell
 
-KEPT_CHARACTERS = 1500
+KEPT_BYTES = 1500
 
 
-class Printed(io.TextIOBase):
+class _Beginning(io.BytesIO):
+    def write(self, data: Any) -> int:
+        super().write(data[: max(0, KEPT_BYTES + 1 - self.tell())])
+        return len(data)
+
+    def close(self) -> None:
+        """An answer that closes its output must not break the check."""
+
+
+class Printed(io.TextIOWrapper):
     """A stream that keeps the beginning of what it is sent."""
 
-    encoding = "utf-8"
-
     def __init__(self) -> None:
-        self._text = ""
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, text: str) -> int:
-        if len(self._text) <= KEPT_CHARACTERS:
-            self._text += text[: KEPT_CHARACTERS + 1]
-        return len(text)
+        self._kept = _Beginning()
+        super().__init__(self._kept, "utf-8", "replace", newline="\n", write_through=True)
 
     def text(self) -> str:
-        cut = "\n(and more)" if len(self._text) > KEPT_CHARACTERS else ""
-        return (self._text[:KEPT_CHARACTERS].rstrip() + cut).encode(errors="replace").decode()
+        kept = self._kept.getvalue()
+        cut = "\n(and more)" if len(kept) > KEPT_BYTES else ""
+        return kept[:KEPT_BYTES].decode(errors="replace").rstrip() + cut
 
 
 @contextmanager

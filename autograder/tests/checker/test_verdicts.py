@@ -19,6 +19,7 @@ NAME = "stored_outputs"
     "twist",
     [
         {"inside": "print(loss); print('x', file=sys.stderr); warnings.warn('w')"},
+        {"inside": "sys.stdout.buffer.write(b'\\xff' * 999); sys.stdout.close()"},
         {"before": "from tqdm.auto import tqdm; batches = tqdm(batches)"},
         {"before": "torch.autograd.set_detect_anomaly(True); model.eval(); torch.manual_seed(1)"},
         {"inside": "model(torch.zeros(x.shape))"},
