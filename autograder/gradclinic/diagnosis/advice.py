@@ -47,6 +47,10 @@ WRITE_TO_VIEW = (
     "Use the out-of-place form (y = y + ...), or clone() the view before writing to it.\n"
     "Neither detach() nor .data is a fix: they drop this operation from the gradient."
 )
+DETACH_A_VIEW = (
+    "Use y = y.detach(), and keep the result.\n"
+    "clone() alone is not a fix: the copy keeps the history."
+)
 WRITE_WITH_OUT = (
     "Drop out= and use the returned tensor, or put the call under torch.no_grad() if it is not "
     "meant to be differentiated.\nDetaching the operands cuts their gradient."

@@ -29,6 +29,7 @@ class Pass:
     stamps: list[Stamp]  # the nodes that the engine will run
     frees: bool
     accumulates: bool
+    extends_graph: bool  # with create_graph it is part of a forward pass, as in a gradient penalty
     nodes: list[object]  # the roots, for a closer look after a failure
     uses: dict[Leaf, Stamp] = field(default_factory=dict)  # the earliest node to use each leaf
     mutated: list[tuple[Stamp, Saved]] = field(default_factory=list)
@@ -71,7 +72,8 @@ class BackwardChecks:
         for key, finding in run.mutations:
             self._history.report(key, finding)
         for stamp in run.stamps:
-            stamp.first_pass, stamp.latest_pass = stamp.first_pass or run.act, run.act
+            if not run.extends_graph:
+                stamp.first_pass, stamp.latest_pass = stamp.first_pass or run.act, run.act
             stamp.act.site.backpropagated = True
             if run.frees and stamp.leaf is None:
                 self._graph.free(stamp, run.act)

@@ -45,12 +45,13 @@ class Interceptor(TorchFunctionMode):
     def start(self) -> None:
         _keep_own_code_from_compiler()
         self._compiled_before = _compilations()
-        install = self._installed
-        install.callback(register_optimizer_step_pre_hook(self._before_step).remove)
-        install.callback(register_optimizer_step_post_hook(self._after_step).remove)
-        install.enter_context(patches.installed(self))
-        install.callback(_take_off_the_stack, self)
-        torch._C._push_on_torch_function_stack(self)
+        with ExitStack() as install:
+            install.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+            install.callback(register_optimizer_step_post_hook(self._after_step).remove)
+            install.enter_context(patches.installed(self))
+            install.callback(_take_off_the_stack, self)
+            torch._C._push_on_torch_function_stack(self)
+            self._installed = install.pop_all()
         self.listening = True
 
     def stop(self) -> None:

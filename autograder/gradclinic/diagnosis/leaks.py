@@ -100,7 +100,10 @@ class Leaks:
                 s for ref in uses.stamps if (s := ref()) and s.act.clock > self._last_recurrence
             ]
             uses.stamps = [weakref.ref(s) for s in alive]
-            if len(alive) >= _LEAKED_EVALUATIONS and self._is_first_evaluation(alive[0]):
+            if len(alive) < _LEAKED_EVALUATIONS:
+                return
+            uses.stamps.clear()
+            if self._is_first_evaluation(alive[0]):
                 kept = self._cuts.follow_value(result)
                 self._evaluations[site] = (self._finding(alive, stamp.act, evaluation=True), kept)
 

@@ -13,6 +13,7 @@ from itertools import chain, islice
 from types import FrameType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -34,7 +35,7 @@ class Named(NamedTuple):
 
 
 def reachable(innermost_first: bool = False) -> Iterator[Named]:
-    """Tensors and modules under every name they have, earliest variable first."""
+    """Tensors, arrays and modules under every name they have, earliest variable first."""
     opened: set[int] = set()
     budget = _OBJECTS_PER_SEARCH
     for name, value in _variables(innermost_first):
@@ -45,7 +46,7 @@ def reachable(innermost_first: bool = False) -> Iterator[Named]:
                 break
             budget -= 1
             path, item, in_module, depth = queue.popleft()
-            if issubclass(type(item), Tensor):
+            if issubclass(type(item), (Tensor, np.ndarray)):
                 yield Named(path, item, in_module)
             elif id(item) not in opened and depth < _DEEPEST:
                 opened.add(id(item))
@@ -89,6 +90,24 @@ def name_of_memory(tensor: Tensor) -> str | None:
         found = [owned, *(named for named in found if not named.in_module)]
     found.sort(key=lambda named: (named.value is not base, named.value is not tensor))
     return with_alias(named.name for named in found)
+
+
+def name_shared_with_numpy(tensor: Tensor) -> str | None:
+    """Often only the array has a name, as in model(torch.from_numpy(observation))."""
+    storage = tensor.untyped_storage()
+    memory = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+    arrays = [
+        named.name
+        for named in reachable(innermost_first=True)
+        if isinstance(named.value, np.ndarray) and _overlaps(named.value, memory)
+    ]
+    own = name_of_memory(tensor)
+    return with_alias([own.partition(" (")[0], *arrays] if own else arrays)
+
+
+def _overlaps(array: np.ndarray, memory: range) -> bool:
+    start = array.__array_interface__["data"][0]
+    return start in memory or start <= memory.start < start + array.nbytes
 
 
 def names_of_parameters(parameters: Iterable[Tensor]) -> list[str]:

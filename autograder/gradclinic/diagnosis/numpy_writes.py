@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .history import History
-from .names import name_of_memory
+from .names import name_shared_with_numpy
 from .saves import Saves, Write
 from .sites import Site, is_from_a_signal_handler, is_users, user_frames
 
@@ -79,5 +79,5 @@ class NumpyWrites:
             self._budget -= 1 + (0 if tensor is None else tensor.nbytes / _BYTES_PER_CHECKSUM)
             if tensor is not None and saved.changed_silently():
                 act = self._history.act("write through NumPy", "write", site)
-                write = write or Write(act, "NumPy", name_of_memory(tensor))
+                write = write or Write(act, "NumPy", name_shared_with_numpy(tensor))
                 self._saves.blame(saved, write)

@@ -8,31 +8,44 @@ from . import advice
 from .findings import Finding, Kind
 from .history import Act
 from .names import name_of_memory, named_tensors, running_layer
-from .tensors import base_of
+from .tensors import base_of, shape_of
 
 CHANGED = "modified by an inplace operation"
 FREED = "backward through the graph a second time"
 NO_GRAPH = "does not require grad"
 UNUSED = "not have been used in the graph"
 
+_LEAF = "is a leaf that requires grad, and"
 # A phrase of PyTorch's message, what to say about the tensor, and the fix. The first match holds.
 _FORBIDDEN_WRITES = (
-    ("view of a leaf Variable", "is a leaf that requires grad, and a view of it was", "leaf"),
-    ("leaf Variable that requires grad", "is a leaf that requires grad, and it was", "leaf"),
-    ("leaf variable has been moved", "is a leaf that requires grad, and it was", "leaf"),
-    ("returns multiple views", "is one of several views that one call returned, and was", "view"),
-    ("created in no_grad mode", "is a view that was made under no_grad, and was", "view"),
-    ("created in inference mode", "is a view that was made in inference mode, and was", "view"),
-    ("inside a custom Function", "is a view that a custom Function returned, and was", "view"),
-    ("Inplace update to inference tensor", "was made in inference mode, and later", "inference"),
-    ("with out=... arguments", "was given as out= while an operand requires grad, so", "out"),
+    ("view of a leaf Variable", f"{_LEAF} a view of it was", advice.WRITE_TO_LEAF),
+    ("leaf Variable that requires grad", f"{_LEAF} it was", advice.WRITE_TO_LEAF),
+    ("leaf variable has been moved", f"{_LEAF} it was", advice.WRITE_TO_LEAF),
+    (
+        "returns multiple views",
+        "is one of several views from one call, and was",
+        advice.WRITE_TO_VIEW,
+    ),
+    ("created in no_grad mode", "is a view made under no_grad, and was", advice.WRITE_TO_VIEW),
+    (
+        "created in inference mode",
+        "is a view made in inference mode, and was",
+        advice.WRITE_TO_VIEW,
+    ),
+    ("inside a custom Function", "is a view from a custom Function, and was", advice.WRITE_TO_VIEW),
+    ("refers to a single memory location", "is an expanded view, and was", advice.WRITE_TO_VIEW),
+    ("Can't detach views in-place", "is a view, and was", advice.DETACH_A_VIEW),
+    (
+        "update to inference tensor",
+        "was made in inference mode, and later",
+        advice.WRITE_TO_INFERENCE,
+    ),
+    (
+        "with out=... arguments",
+        "is the out= of a differentiable call, and so",
+        advice.WRITE_WITH_OUT,
+    ),
 )
-_FIXES = {
-    "leaf": advice.WRITE_TO_LEAF,
-    "view": advice.WRITE_TO_VIEW,
-    "inference": advice.WRITE_TO_INFERENCE,
-    "out": advice.WRITE_WITH_OUT,
-}
 
 
 def is_forbidden_write(message: str) -> bool:
@@ -44,12 +57,16 @@ def forbidden_write(
 ) -> Finding:
     """`write` is the failing call itself, or an earlier one whose harm shows only now."""
     fact, fix = next((fact, fix) for phrase, fact, fix in _FORBIDDEN_WRITES if phrase in message)
-    name = None
+    name, shape = "a tensor", ""
     if tensor is not None:
+        # The view has a name of its own, but what matters about a leaf's view is the leaf.
+        about = base_of(tensor) if fix == advice.WRITE_TO_LEAF else tensor
         own = named_tensors(lambda other: other is tensor, innermost_first=True)
-        name = own[0].name if own and fix != "leaf" else name_of_memory(tensor)
-    name = name or "a tensor"
-    moments = [viewed.moment("viewed")] if viewed and fix == "view" else []
+        is_view = about is tensor and tensor._is_view()
+        name = own[0].name if own and is_view else name_of_memory(tensor) or name
+        shape = f" {shape_of(about)}"
+    viewed = viewed if fix == advice.WRITE_TO_VIEW else None
+    moments = [viewed.moment("viewed")] if viewed else []
     remarks = []
     if write is failing:
         moments.append(failing.moment("written", "refused"))
@@ -59,17 +76,12 @@ def forbidden_write(
         moments += [write.moment("written")] if write else []
         moments.append(failing.moment("needed", "refused"))
         remarks.append("The write reached it through its base, or through another view of that.")
-    shape = (
-        f" {list((base_of(tensor) if fix == 'leaf' else tensor).shape)}"
-        if tensor is not None
-        else ""
-    )
     return Finding(
         "leaf-or-view",
         name,
-        f"{name}{shape} {fact} written to in place",
-        _FIXES[fix],
-        saved_at=viewed.frames if viewed and fix == "view" else (),
+        f"{name}{shape} {fact} changed in place",
+        fix,
+        saved_at=viewed.frames if viewed else (),
         culprit_at=write.frames if write else (),
         needed_at=failing.frames,
         moments=tuple(moments),

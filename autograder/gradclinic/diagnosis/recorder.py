@@ -190,8 +190,9 @@ class Recorder:
             if isinstance(goal, Leaf) and not accumulates:
                 goal.gradients_read += 1
         retains = kwargs.get("retain_graph")
-        frees = not (kwargs.get("create_graph") if retains is None else retains)
-        run = Pass(act, to_run(roots, inputs), frees, accumulates, nodes)
+        extends_graph = bool(kwargs.get("create_graph"))
+        frees = not (extends_graph if retains is None else retains)
+        run = Pass(act, to_run(roots, inputs), frees, accumulates, extends_graph, nodes)
         self._checks.before(run)
         self._leaks.before_backward(run.stamps)
         if accumulates:
@@ -211,7 +212,7 @@ class Recorder:
         self._checks.succeeded(run)
         self.updates.backward_ran(run.act)
         self._last_cut = None
-        if call.kwargs.get("create_graph"):  # a gradient penalty is part of the forward pass
+        if run.extends_graph:
             act = self.history.act(run.act.label, site=run.act.site)
             gradients = [
                 t.grad for x in run.uses if run.accumulates and (t := x.tensor()) is not None
@@ -219,9 +220,9 @@ class Recorder:
             self._forward.made(list(tensors_in((result, gradients))), list, act, call.sequence)
         else:
             self.history.era += 1
+            self._leaks.after_backward(run.act, run.accumulates)
         if run.accumulates:
             self._deposit(run)
-        self._leaks.after_backward(run.act, run.accumulates)
         self._forward.seen_up_to = next_sequence()
 
     def _deposit(self, run: Pass) -> None:
@@ -253,14 +254,14 @@ class Recorder:
         return False
 
     def _write_refused(self, call: Call, message: str) -> None:
-        if call.state is not None and "has been modified" not in message:
-            failing = write = call.state[0].act
-            tensor: Tensor | None = call.state[0].targets[0][0]
-            self.history.show(failing, "write")
-        else:
+        write: Act | None
+        if "has been modified" in message:  # by an earlier write
             failing = self.history.act(call.name)
             tensor = next((t for t in call.operands() if is_spoiled(t)), None)
             write = None if tensor is None else self._writes.latest.get(memory_key(tensor))
+        else:
+            failing = write = self.history.act(call.name, "write")
+            tensor = next(iter(call.targets() or call.operands()), None)
         viewed = None if tensor is None else self._writes.views.get(memory_key(tensor))
         self._report_error(other_errors.forbidden_write(message, tensor, failing, write, viewed))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import json
+import linecache
 import os
 import sys
 import traceback
@@ -27,6 +28,7 @@ def explain_script(script: Path, args: list[str], json_path: Path | None) -> int
         print(f"gradclinic explain: {problem}", file=sys.stderr)
         return TROUBLE
     source, process, stderr = script.read_bytes(), os.getpid(), sys.stderr
+    linecache.checkcache()  # it may have been edited since an earlier run
     report, failure = Report(), None
     with _as_main(script, args) as main:
         try:

@@ -146,7 +146,7 @@ class StaleGrads:
         self._history.report(key, _finding(reused, message, fix, moments, first, added, step))
 
     def _check_foreign(self, updater: Updater, fed: list[Leaf], step: Act) -> None:
-        """A loss meant for something else left a gradient here, and this one's own was added to it."""
+        """Some other loss left a gradient here, and this update's own was added to it."""
         key = ("foreign", step.site.innermost)
         if self._history.reported(key) or self._history.reported(("reused", step.site.innermost)):
             return

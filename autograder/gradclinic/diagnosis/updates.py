@@ -122,7 +122,7 @@ class Updates:
     def after_write(self, write: PendingWrite, written: list[tuple[Leaf, bool]]) -> None:
         act = write.act
         for leaf, applies_gradient in written:
-            leaf.copied |= act.label in ("copy_", "data", "_foreach_copy_", "lerp_")
+            leaf.copied |= act.label in ("copy_", "_foreach_copy_", "lerp_")
             if self.step is None and (leaf.in_optimizer or leaf.gradients):
                 leaf.written_in_training = True
             if self.step is not None and not leaf.gradients:

@@ -5,6 +5,7 @@ line at a time and asks PyTorch itself which saved tensors have gone stale.
 """
 
 import re
+from contextlib import suppress
 
 import torch
 from hypothesis import given, settings
@@ -19,10 +20,13 @@ w, v = (torch.nn.Parameter(torch.randn(2, 2)) for _ in range(2))
 optimizer = torch.optim.SGD([w, v], lr=0.1)
 a, b, c = w.tanh(), (v * w).sigmoid(), torch.randn(2, 2)"""
 OPERATIONS = ["{x} * {y}", "{x} + {y}", "{x} @ {y}", "{x}.tanh()", "{x}.sin()", "{x}.clone()"]
-VIEWS = ["{x}.t()", "{x}[:]", "{x}.view(2, 2)", "{x}.detach()"]
+VIEWS = ["{x}.t()", "{x}[:]", "{x}.view(2, 2)", "{x}.detach()", "{x}.chunk(1)[0]"]
+NO_GRAD_VIEW = "with torch.no_grad(): {t} = {x}[:]"
 WRITES = [
     "{t}.add_(1)",
     "{t}.mul_(0.5)",
+    "{t} += {y}",
+    "{t}[0] = {y}[1]",
     "{t}[0] = 0.5",
     "{t}.detach().zero_()",
     "{t}.data.mul_(2)",
@@ -38,7 +42,7 @@ TRAINING = [
 lines = st.builds(
     lambda form, t, x, y: form.format(t=t, x=x, y=y),
     st.one_of(
-        st.sampled_from([f"{{t}} = {value}" for value in OPERATIONS + VIEWS]),
+        st.sampled_from([f"{{t}} = {value}" for value in OPERATIONS + VIEWS] + [NO_GRAD_VIEW]),
         st.sampled_from(WRITES),
         st.sampled_from(TRAINING),
     ),
@@ -69,7 +73,10 @@ class Oracle:
         self.born, self.stale = {}, {}
 
     def __call__(self, number, variables):
-        nodes = [getattr(variables.get(name), "grad_fn", None) for name in "abc"]
+        nodes = []
+        for name in "abc":
+            with suppress(RuntimeError):  # a view that was written to against the rules
+                nodes.append(getattr(variables.get(name), "grad_fn", None))
         while nodes:
             node = nodes.pop()
             if node is not None and node not in self.born:
@@ -110,6 +117,8 @@ def test_watched_and_unwatched_runs_agree_and_errors_are_explained():
         if error is None:
             return
         failing_line, message = error
+        if "Please clone() the tensor" in message:
+            return  # `a += a.t()` overlaps with itself, which has nothing to do with autograd
         first = report.findings[0]
         assert first.needed_at[0].line == failing_line
         if versions(message):

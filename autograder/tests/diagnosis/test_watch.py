@@ -1,6 +1,7 @@
 """The block itself: what it leaves behind, what it shows, and what it cannot see."""
 
 import gc
+import signal
 import sys
 import threading
 import warnings
@@ -14,6 +15,7 @@ from torch import nn
 from torch.optim import optimizer as optimizers
 
 from gradclinic.diagnosis import watch
+from gradclinic.diagnosis.recorder import Recorder
 
 
 def kinds(report):
@@ -69,6 +71,29 @@ def test_a_step_that_is_interrupted_leaves_the_watch_working():
         silent_loops.cleared_once_an_epoch()
     assert kinds(report) == ["stale-grad"]
     assert hooks() == before
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGALRM"), reason="needs POSIX signals")
+def test_an_error_from_a_signal_handler_is_not_swallowed(monkeypatch):
+    def time_is_up(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(Recorder, "after", lambda *_: signal.raise_signal(signal.SIGALRM))
+    previous = signal.signal(signal.SIGALRM, time_is_up)
+    try:
+        with pytest.raises(TimeoutError), watch(show=False):
+            torch.ones(1)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_failure_of_the_watch_itself_is_a_note_and_the_program_goes_on(monkeypatch):
+    monkeypatch.setattr(Recorder, "after", Recorder.finish)  # it cannot take those arguments
+    with watch(show=False) as report:
+        total = torch.ones(2).sum().item()
+    assert total == 2
+    (note,) = report.notes
+    assert note.startswith("Part of the run could not be followed")
 
 
 def test_a_clean_run_shows_one_line_or_nothing(capsys):

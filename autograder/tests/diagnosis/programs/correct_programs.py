@@ -188,6 +188,23 @@ def model_agnostic_meta_learning():
 
 
 @correct
+def meta_learning_with_one_backward_pass_a_task():
+    model = mlp()
+    optimizer = sgd(model)
+    for second_order in (True, False):
+        optimizer.zero_grad()
+        for x, y in batches(5):
+            fast = dict(model.named_parameters())
+            for _ in range(6):
+                loss = mse(torch.func.functional_call(model, fast, x), y)
+                slopes = torch.autograd.grad(loss, list(fast.values()), create_graph=second_order)
+                fast = {k: w - 0.1 * g for (k, w), g in zip(fast.items(), slopes, strict=True)}
+            mse(torch.func.functional_call(model, fast, x), y).backward()
+        optimizer.step()
+    return model
+
+
+@correct
 def reptile():
     model = mlp()
     for _ in range(5):

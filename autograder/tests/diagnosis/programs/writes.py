@@ -172,6 +172,18 @@ def inference_tensor_updated_later():
     cache.add_(1)  # culprit
 
 
+@fault("leaf-or-view", "rows")
+def expanded_view_written_to():
+    rows = mlp()(torch.randn(4)).expand(3, 1)
+    rows += torch.randn(3, 1)  # culprit
+
+
+@fault("leaf-or-view", "last")
+def view_detached_in_place():
+    last = mlp()(torch.randn(6, 4))[-1]
+    last.detach_()  # culprit
+
+
 @fault("silent-mutation", "critic.2.weight", raises=False)
 def fused_optimizer_steps_too_early():
     actor, critic = mlp(4, 4), mlp()
@@ -193,7 +205,7 @@ def weights_clipped_before_backward():
         update(optimizer, loss)
 
 
-@fault("silent-mutation", raises=False)
+@fault("silent-mutation", "observation", raises=False)
 def numpy_observation_reused():
     model, observation = mlp(), np.zeros(4, dtype=np.float32)
     optimizer = sgd(model)
@@ -213,7 +225,7 @@ def activations_rescaled_for_a_plot():
     probabilities[:, 0].sum().backward()
 
 
-@fault("silent-mutation", raises=False)
+@fault("silent-mutation", "observation", raises=False)
 def numpy_write_that_starts_late():
     model, observation = mlp(), np.zeros(4, dtype=np.float32)
     optimizer = sgd(model)
