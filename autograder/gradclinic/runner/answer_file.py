@@ -39,14 +39,14 @@ def read_pieces(path: Path) -> list[Piece]:
     try:
         if path.stat().st_size > LARGEST_FILE_MB * 1024**2:
             raise UnreadableFile(f"{path} is larger than the limit of {LARGEST_FILE_MB} MB.")
-        text = _decode(path.read_bytes())
+        text = decode(path.read_bytes())
     except OSError as error:
         raise UnreadableFile(f"{path} cannot be read: {error.strerror}.") from None
     if not is_notebook(path):
         return [Piece(str(path.absolute()), text)]
     try:
         return [
-            Piece(f"{path.name}, cell {number}", _plain_python(source_of(cell)))
+            Piece(f"{path.name}, cell {number}", plain_python(source_of(cell)))
             for number, cell in enumerate(json.loads(text)["cells"], 1)
             if cell["cell_type"] == "code" and not _is_check(cell) and not is_unedited_trial(cell)
         ]
@@ -78,7 +78,7 @@ def _is_check(cell: Mapping[str, Any]) -> bool:
     return re.fullmatch(r"\s*gradclinic\.check\(.*\)\s*", source_of(cell)) is not None
 
 
-def _decode(raw: bytes) -> str:
+def decode(raw: bytes) -> str:
     """UTF-8, and what Windows editors and PowerShell write instead."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = raw.decode("utf-16", errors="replace")
@@ -90,7 +90,7 @@ def _decode(raw: bytes) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def _plain_python(source: str) -> str:
+def plain_python(source: str) -> str:
     """The cell without its magics and shell commands, line for line."""
     source = _PYTHON_CELL_MAGIC.sub(lambda magic: "\n" * magic[0].count("\n"), source)
     if source.lstrip().startswith("%%"):
