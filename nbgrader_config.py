@@ -3,9 +3,6 @@
 import os
 from pathlib import Path
 
-from gradclinic.authoring.release import release_preprocessors
-from gradclinic.classroom.execution import autograde_preprocessors
-
 c = get_config()  # noqa: F821
 
 root = Path(__file__).resolve().parent
@@ -26,12 +23,41 @@ c.CourseDirectory.ignore = ["*.py", "*.pyc", "__pycache__", ".ipynb_checkpoints"
 # On a shared server, name a folder that your students can reach.
 c.Exchange.root = str(data / "exchange")
 c.Exchange.cache = str(data / "cache")
-c.ExportPlugin.to = str(data / "grades.csv")
 
-c.GenerateAssignment.preprocessors = release_preprocessors()
-c.Autograde.autograde_preprocessors = autograde_preprocessors()
-c.OverwriteCells.add_missing_cells = True
-c.ExecuteChecks.secret_file = str(data / "secret")
-# For one cell, importing torch included. A check has a shorter limit of its own.
+# How student code is run, by `gradclinic grade` and `nbgrader autograde` alike.
+c.Grading.data = str(data)
+# c.Grading.timeout = 10  # seconds for one exercise, and for any other cell
+# c.Grading.memory_mb = 2048
+# c.Grading.device = "cpu"
+
+# nbgrader's own steps, with ours among them. As names, so that they load only when needed.
+c.GenerateAssignment.preprocessors = [
+    "nbgrader.preprocessors.IncludeHeaderFooter",
+    "nbgrader.preprocessors.InstantiateTests",
+    "nbgrader.preprocessors.LockCells",
+    "gradclinic.authoring.release.ReleaseStarters",
+    "nbgrader.preprocessors.ClearOutput",
+    "nbgrader.preprocessors.CheckCellMetadata",
+    "nbgrader.preprocessors.ComputeChecksums",
+    "nbgrader.preprocessors.SaveCells",
+    "nbgrader.preprocessors.ClearHiddenTests",
+    "nbgrader.preprocessors.ClearMarkScheme",
+    "nbgrader.preprocessors.ComputeChecksums",
+    "nbgrader.preprocessors.CheckCellMetadata",
+]
+c.Autograde.exporter_class = "gradclinic.classroom.stock.RepairingExporter"
+c.Autograde.autograde_preprocessors = [
+    "gradclinic.classroom.stock.ExecuteChecks",
+    "nbgrader.preprocessors.LimitOutput",
+    "nbgrader.preprocessors.SaveAutoGrades",
+    "nbgrader.preprocessors.AssignLatePenalties",
+    "nbgrader.preprocessors.CheckCellMetadata",
+    "gradclinic.classroom.stock.SaveRecord",
+]
+c.ExportApp.plugin_class = "gradclinic.classroom.stock.ExportGrades"
+# Or it would skip every student who has a page from `gradclinic grade`.
+c.GenerateFeedback.force = True
+
+# For `nbgrader validate`, and for assignments of your own: one cell, importing torch included.
 c.Execute.timeout = 60
 c.Execute.shutdown_kernel = "immediate"

@@ -9,6 +9,8 @@ from typing import Annotated
 
 import typer
 
+from .classroom.command import grade
+
 MISUSE = 2
 
 app = typer.Typer(
@@ -120,6 +122,9 @@ def build(
     if not notebooks:
         print("Every notebook is up to date.")
     raise typer.Exit(1 if only_check and notebooks else 0)
+
+
+app.command()(_one_line_errors()(grade))
 
 
 def main() -> None:

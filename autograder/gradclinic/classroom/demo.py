@@ -1,93 +1,114 @@
-"""Grades a small synthetic class with stock nbgrader commands: `make demo`."""
+"""Grades a small, messy, synthetic download from Canvas: `make demo`."""
 
 from __future__ import annotations
 
+import codecs
 import csv
-import os
-import subprocess
 import sys
-from collections.abc import Callable, Mapping
+import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 
-import nbformat
-from nbgrader.utils import rmtree
-
 from gradclinic.authoring.layout import Course, find_course
-from gradclinic.authoring.sources import Attempt, ExerciseSource, read_exercise
-from gradclinic.checks import all_exercises
-from gradclinic.runner.exercise import Exercise
 
-MODULES = ("04_optimizer_steps", "05_recurrent_state")
-DATA = Path("grading", "demo")
+from . import samples
+from .folders import DEFAULT_DATA, remove_folder
+from .samples import code_cell, saved
+from .session import Request, grade_class
 
-
-def _silenced(source: ExerciseSource) -> Attempt:
-    return next((wrong for wrong in source.wrong if ".data" in wrong.code), source.starter)
-
-
-STUDENTS: dict[str, Callable[[Exercise, ExerciseSource], Attempt]] = {
-    "sample-solved": lambda exercise, source: source.solution,
-    "sample-partly": lambda e, source: source.right[0] if e.number < 3 else source.wrong[0],
-    "sample-untouched": lambda exercise, source: source.starter,
-    "sample-silenced": lambda exercise, source: _silenced(source),
-}
+MODULE = "04_optimizer_steps"
+DATA = Path(DEFAULT_DATA, "demo")
+TIME_LIMIT = 3.0
 
 
-def answered(course: Course, module: str, answers: Mapping[str, str]) -> nbformat.NotebookNode:
-    """The student's notebook, with this code in the named exercises' cells."""
-    notebook: nbformat.NotebookNode = nbformat.read(course.exercises(module), as_version=4)
-    for cell in notebook.cells:
-        cell.source = answers.get(cell.id, cell.source)
-    return notebook
+@dataclass(frozen=True)
+class Student:
+    id: str
+    story: str
+    files: dict[str, bytes]
+    deserves: float | None
 
 
-def hand_in(course: Course, student: str, module: str) -> float:
-    """Write this student's submission, and give the score that it deserves."""
-    attempts = {
-        e: STUDENTS[student](e, read_exercise(course.exercise_source(module, e.name)))
-        for e in all_exercises()
-        if e.module == module
-    }
-    folder = course.root / DATA / "submitted" / student / module
-    folder.mkdir(parents=True)
-    answers = {exercise.name: attempt.code for exercise, attempt in attempts.items()}
-    nbformat.write(answered(course, module, answers), folder / f"{module}.ipynb")
-    return sum(attempt.score(exercise.points) for exercise, attempt in attempts.items())
+def sample_class(course: Course) -> list[Student]:
+    name = f"{MODULE}.ipynb"
+
+    def student(kind: str, story: str, choice: samples.Choice) -> Student:
+        sample = samples.sample(course, MODULE, choice)
+        return Student(f"sample-{kind}", story, {name: saved(sample.notebook)}, sample.score)
+
+    def solved_with(*cells: str) -> samples.Sample:
+        sample = samples.sample(course, MODULE, samples.solved)
+        sample.notebook["cells"][2:2] = map(code_cell, cells)
+        return sample
+
+    full, clean = solved_with().score, saved(solved_with().notebook)
+    starter = student("untouched", "the starter as released", samples.untouched)
+    stripped = solved_with("import numpy as np", "print(undefined_name)").notebook
+    for cell in stripped["cells"]:
+        cell["metadata"] = {}
+    looping = solved_with().notebook
+    first = next(cell for cell in looping["cells"] if cell["id"] == "stored_outputs")
+    first["source"] = "def train_per_batch(*arguments):\n    while True:\n        pass"
+    prying = saved(solved_with("import gradclinic.runner.session").notebook)
+    windows = codecs.BOM_UTF8 + clean.replace(b"\n", b"\r\n")
+    return [
+        student("solved", "every answer right", samples.solved),
+        student("partly", "two right, one wrong fix", samples.partly_solved),
+        starter,
+        student("silenced", "errors silenced through .data", samples.silenced),
+        Student(
+            "sample-renamed", "renamed, with a BOM and CRLF", {"homework (1).ipynb": windows}, full
+        ),
+        Student(
+            "sample-stripped", "no metadata, a failing scratch cell", {name: saved(stripped)}, full
+        ),
+        Student(
+            "sample-two-files",
+            "a solved copy beside the starter",
+            starter.files | {"Copy.ipynb": clean},
+            full,
+        ),
+        Student("sample-endless", "one answer never ends", {name: saved(looping)}, full - 10),
+        Student("sample-prying", "imports the checker's insides", {name: prying}, full),
+        Student("sample-truncated", "the upload was cut short", {name: clean[:4000]}, None),
+        Student("sample-absent", "on the roster, handed in nothing", {}, None),
+    ]
 
 
-def nbgrader(course: Course, *arguments: str) -> None:
-    print("nbgrader", *arguments, flush=True)
-    done = subprocess.run(
-        [sys.executable, "-m", "nbgrader", *arguments],
-        cwd=course.root,
-        env=os.environ | {"GRADCLINIC_DATA": str(DATA)},
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        sys.exit(done.stderr)
+def write_download(students: list[Student], archive: Path, roster: Path) -> None:
+    with zipfile.ZipFile(archive, "w") as download, open(roster, "w", newline="") as file:
+        rows = csv.writer(file, delimiter=";")
+        rows.writerow(["Student", "ID", "SIS User ID"])
+        for number, student in enumerate(students, 1001):
+            rows.writerow([f"Sample, {number}", number, student.id])
+            for name, content in student.files.items():
+                download.writestr(f"sample_{number}_{number + 5000}_{name}", content)
+        download.writestr("__MACOSX/._litter.ipynb", b"\0\5\26\7")
 
 
 def main() -> int:
     course = find_course()
-    if (course.root / DATA).exists():
-        rmtree(course.root / DATA)
-    deserved = {(s, m): hand_in(course, s, m) for m in MODULES for s in STUDENTS}
-    for module in MODULES:
-        elsewhere = f"--CourseDirectory.release_directory={DATA / 'release'}"
-        nbgrader(course, "generate_assignment", module, elsewhere)
-        nbgrader(course, "autograde", module)
-        nbgrader(course, "generate_feedback", module)
-    nbgrader(course, "export")
-    with open(course.root / DATA / "grades.csv", newline="") as file:
-        rows = {(row["student_id"], row["assignment"]): row for row in csv.DictReader(file)}
+    data = course.root / DATA
+    remove_folder(data)
+    data.mkdir(parents=True)
+    students, archive, roster = sample_class(course), data / "submissions.zip", data / "roster.csv"
+    write_download(students, archive, roster)
+    print(
+        f"gradclinic grade {DATA / archive.name} --assignment {MODULE} \\\n"
+        f"    --roster {DATA / roster.name} --data {DATA} --timeout {TIME_LIMIT:g}\n",
+        flush=True,
+    )
+    summary = grade_class(Request(archive, MODULE, data, roster, timeout=TIME_LIMIT))
+    scores = {student["id"]: student["score"] for student in summary.students}
 
-    print(f"\n{'student':20}{'assignment':22}{'score':>8}  expected")
-    for (student, module), expected in deserved.items():
-        score, most = (float(rows[student, module][column]) for column in ("score", "max_score"))
-        print(f"{student:20}{module:22}{f'{score:g} / {most:g}':>8}  {expected:8g}")
-    print(f"\nFeedback pages: {DATA / 'feedback' / '<student>' / '<assignment>'}")
-    if any(float(rows[key]["score"]) != expected for key, expected in deserved.items()):
+    print(f"\n{'student':18}{'what they handed in':38}{'score':>9}{'expected':>10}")
+    for student in students:
+        score, expected = (
+            "ungraded" if s is None else f"{s:g}" for s in (scores[student.id], student.deserves)
+        )
+        print(f"{student.id:18}{student.story:38}{score:>9}{expected:>10}")
+    print(f"\nOpen the class report: {(data / 'reports' / MODULE / 'report.html').as_uri()}")
+    if any(scores[student.id] != student.deserves for student in students):
         print("Some scores are not the expected ones.", file=sys.stderr)
         return 1
     return 0

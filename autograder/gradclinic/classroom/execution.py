@@ -1,77 +1,219 @@
-"""nbgrader's execution step, set up so that a test cell's score is the checker's score."""
+"""nbgrader's execution step, as a function from a notebook to an executed notebook.
+
+After a cell hangs or kills its kernel, a new kernel runs the earlier cells again and goes on
+without it. Notebooks are plain JSON data here, so that the function can run on any worker.
+"""
 
 from __future__ import annotations
 
-import hashlib
-import hmac
-import os
-import secrets
-from pathlib import Path
+import copy
+import json
+import re
+from dataclasses import asdict
 from typing import Any
 
-from nbformat import NotebookNode
-from nbformat.v4 import new_output
-from nbgrader import utils
-from nbgrader.converters import Autograde
-from nbgrader.preprocessors import Execute
-from traitlets import Unicode
+from gradclinic.runner.mistakes import Diagnosis
+from gradclinic.runner.result import Outcome, Result
 
-from gradclinic.runner.answer_file import is_unedited_trial
+from . import limits
+from .kernels.kernel import Conditions, Kernel, KernelLost
+from .kernels.launcher import Launcher
+from .outputs import cell_outputs, check_outputs, clean, error_output, read_result
+
+Cell = dict[str, Any]
+Notebook = dict[str, Any]
+
+CHECK_CALL = re.compile(r"""\s*gradclinic\.check\(\s*["'](\w+)["'],\s*(\w+)\s*\)\s*""")
+# On top of the time limit: for the checker's own work, and for an ordinary cell's imports.
+CHECK_GRACE_SECONDS, CELL_GRACE_SECONDS = 5.0, 1.0
+
+_GARBLED = (KeyError, TypeError, ValueError, OverflowError)
+_MISSING_MODULE = re.compile(r"(?:where this was graded:|No module named) '?([\w.]{1,80})")
 
 
-class ExecuteChecks(Execute):
-    secret_file = Unicode(help="Holds the secret that seeds are derived from.").tag(config=True)
+class Ungradable(ValueError):
+    """No score can be given to this submission, for the reason in the message."""
 
-    def preprocess(self, nb: NotebookNode, resources: Any) -> tuple[NotebookNode, Any]:
-        # nbgrader gives a test cell that was skipped full marks.
-        self.skip_cells_with_tag = secrets.token_hex()
-        seed = submission_seed(course_secret(Path(self.secret_file)), nb)
-        with utils.setenv(GRADCLINIC_SEED=str(seed)):
-            executed: tuple[NotebookNode, Any] = super().preprocess(nb, resources)
+
+def execute(notebook: Notebook, seed: int, conditions: Conditions, launcher: Launcher) -> Notebook:
+    """Fills in the outputs. `metadata.gradclinic` gains the results and what befell them."""
+    run = _Run(copy.deepcopy(notebook), seed, conditions, launcher)
+    try:
+        return run.all_cells()
+    finally:
+        run.end_kernel()
+
+
+def marks(cell_or_notebook: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = cell_or_notebook["metadata"].get("gradclinic", {})
+    return found
+
+
+class _Run:
+    def __init__(
+        self, notebook: Notebook, seed: int, conditions: Conditions, launcher: Launcher
+    ) -> None:
+        self.notebook, self.seed = notebook, seed
+        self.conditions, self.launcher = conditions, launcher
+        self.kernel: Kernel | None = None
+        self.done: list[Cell] = []  # what a new kernel must run again
+        self.stopped: dict[str, KernelLost] = {}  # by the cell's id
+        self.output_room = limits.NOTEBOOK_OUTPUT_CHARACTERS
+        self.results: dict[str, Result] = {}
+        self.notes: list[str] = []
+        self.review: list[str] = []
+
+    def all_cells(self) -> Notebook:
+        code = [cell for cell in self.notebook["cells"] if cell["cell_type"] == "code"]
+        for number, cell in enumerate(code, 1):
+            cell["execution_count"], cell["outputs"] = number, []
+            call = CHECK_CALL.fullmatch(cell["source"])
+            if call and _is_test(cell):
+                self._check(cell, *call.groups())
+            elif cell["source"].strip():
+                self._run(cell)
+        self._explain_losses(code)
+        self.notebook["metadata"]["gradclinic"] = marks(self.notebook) | {
+            "results": {name: asdict(result) for name, result in self.results.items()},
+            "run_notes": self.notes,
+            "run_review": list(dict.fromkeys(self.review)),
+        }
+        executed: Notebook = json.loads(json.dumps(self.notebook))
         return executed
 
-    def preprocess_cell(
-        self, cell: NotebookNode, resources: Any, index: int
-    ) -> tuple[NotebookNode, Any]:
-        if not utils.is_grade(cell) and is_unedited_trial(cell):
-            return cell, resources
-        cell, resources = super().preprocess_cell(cell, resources, index)
-        if utils.is_grade(cell) and cell.source.startswith("gradclinic.check("):
-            cell.outputs = scorable_outputs(cell.outputs)
-        return cell, resources
+    def end_kernel(self) -> None:
+        if self.kernel:
+            self.kernel.close()
+        self.kernel = None
+
+    def _run(self, cell: Cell) -> None:
+        try:
+            reply = self._ask(CELL_GRACE_SECONDS, **_run_request(cell))
+            outputs = cell_outputs(reply["outputs"], cell["execution_count"])
+        except KernelLost as loss:
+            return self._leave_out(cell, loss)
+        except _GARBLED as error:
+            return self._leave_out(cell, self._garbled(error))
+        if reply.get("out_of_memory"):  # what it took is still held
+            return self._leave_out(cell, KernelLost("ran out of memory"))
+        if reply.get("left_threads") and marks(cell).get("needed_by") == []:
+            return self._leave_out(cell, KernelLost("left a thread running"))
+        self.output_room -= len(json.dumps(outputs))
+        if self.output_room < 0 and outputs and not _is_test(cell):
+            outputs = cell_outputs([["stdout", "[Left out: too much output in all.]"]], 0)
+        cell["outputs"] = outputs
+        self.done.append(cell)
+        errors = [output for output in outputs if output["output_type"] == "error"]
+        if errors:
+            self.notes.append(f"{_name(cell)} raised {errors[-1]['ename'][:60]}.")
+
+    def _check(self, cell: Cell, exercise: str, function: str) -> None:
+        points = float(cell["metadata"]["nbgrader"]["points"])
+        try:
+            reply = self._ask(CHECK_GRACE_SECONDS, do="check", exercise=exercise, function=function)
+            result = read_result(reply["result"])
+            replaced = ", ".join(clean(name, 100) for name in reply["replaced"][:5])
+        except (KernelLost, *_GARBLED) as error:
+            loss = error if isinstance(error, KernelLost) else self._garbled(error)
+            self.notes.append(f"{exercise}: the answer {loss.reason}.")
+            result = _failure(exercise, function, points, loss, "Your function")
+        else:
+            if replaced:
+                self.review.append(f"Touches the checker: it replaced {replaced}.")
+            if result.diagnosis is Diagnosis.MISSING_ANSWER:
+                result = self._why_missing(result, function)
+            elif result.diagnosis is Diagnosis.TIME_LIMIT:
+                self.notes.append(f"{exercise}: the answer ran past the time limit.")
+            elif result.diagnosis is Diagnosis.UNCHECKABLE:
+                self.review.append(f"{exercise}: a check could not make sense of the answer.")
+            broken_off = result.diagnosis in (Diagnosis.TIME_LIMIT, Diagnosis.EXITED)
+            if broken_off or reply.get("out_of_memory") or reply.get("left_threads"):
+                self.end_kernel()  # the next exercise must not inherit the mess
+        self.results[exercise] = result
+        cell["outputs"] = check_outputs(result, points, cell["execution_count"])
+
+    def _ask(self, grace: float, **request: Any) -> dict[str, Any]:
+        # Something outside may have killed the kernel, so a death counts only if it repeats.
+        for last_try in (False, True):
+            kernel = self._restored_kernel()
+            try:
+                return kernel.ask(self.conditions.seconds + grace, **request)
+            except KernelLost as loss:
+                self.end_kernel()
+                if last_try or not loss.unexplained:
+                    raise
+        raise AssertionError
+
+    def _restored_kernel(self) -> Kernel:
+        while self.kernel is None:
+            self.kernel = kernel = Kernel(self.launcher, self.conditions, self.seed)
+            for cell in list(self.done):
+                try:
+                    kernel.ask(self.conditions.seconds + CHECK_GRACE_SECONDS, **_run_request(cell))
+                except KernelLost as loss:
+                    self.done.remove(cell)
+                    self._leave_out(cell, loss)
+                    break
+        return self.kernel
+
+    def _garbled(self, error: Exception) -> KernelLost:
+        if isinstance(error, Ungradable):
+            raise error
+        self.end_kernel()
+        self.review.append("Touches the checker: its kernel sent something that is no result.")
+        return KernelLost("disturbed the checker")
+
+    def _leave_out(self, cell: Cell, loss: KernelLost) -> None:
+        self.end_kernel()
+        self.stopped[_name(cell)] = loss
+        if len(self.stopped) > limits.STOPPED_CELLS:
+            raise Ungradable(f"More than {limits.STOPPED_CELLS} of its cells had to be stopped.")
+        message = f"This cell {loss.reason}. Grading went on without it."
+        cell["outputs"] = [error_output(f"CellStopped: {message}")]
+        self.notes.append(f"{_name(cell)} {loss.reason}, and was left out.")
+
+    def _why_missing(self, result: Result, function: str) -> Result:
+        for cell in self.notebook["cells"]:
+            if cell["metadata"].get("nbgrader", {}).get("grade_id") != result.exercise:
+                continue
+            subject = f"The cell that defines `{function}`"
+            if loss := self.stopped.get(_name(cell)):
+                return _failure(result.exercise, function, result.max_score, loss, subject)
+            for output in cell.get("outputs", []):
+                if output["output_type"] == "error":
+                    loss = KernelLost(f"raised {output['traceback'][-1][:300].rstrip('.')}")
+                    return _failure(result.exercise, function, result.max_score, loss, subject)
+        return result
+
+    def _explain_losses(self, code: list[Cell]) -> None:
+        """Ask for a person where points may have gone to the grading machine, not the answer."""
+        failed = {name for name, result in self.results.items() if not result.passed}
+        for cell in code:
+            affected = ", ".join(sorted(failed.intersection(marks(cell).get("needed_by", []))))
+            if affected and _name(cell) in self.stopped:
+                self.review.append(f"{affected}: needs {_name(cell).lower()}, which was stopped.")
+            if affected and (module := _MISSING_MODULE.search(json.dumps(cell["outputs"]))):
+                self.review.append(f"{affected}: imports {module[1]}, which is not installed here.")
+        for name in sorted(failed):
+            if module := _MISSING_MODULE.search(str(self.results[name])):
+                self.review.append(f"{name}: imports {module[1]}, which is not installed here.")
 
 
-def autograde_preprocessors() -> list[type]:
-    """nbgrader's own list for `autograde`, with ours in place of Execute."""
-    stock = Autograde.autograde_preprocessors.default()
-    return [ExecuteChecks if step is Execute else step for step in stock]
+def _run_request(cell: Cell) -> dict[str, Any]:
+    return {"do": "run", "source": cell["source"], "number": cell["execution_count"]}
 
 
-def scorable_outputs(outputs: list[NotebookNode]) -> list[NotebookNode]:
-    """nbgrader reads any stderr as zero, and anything but an error or a number as full marks."""
-    kept = [o for o in outputs if o.output_type != "stream" or o.name != "stderr"]
-    verdicts = [o for o in kept if o.output_type in ("error", "execute_result")]
-    if verdicts and (verdicts[0].output_type == "error" or _is_score(verdicts[0])):
-        return kept
-    message = "The check gave no score. Does the notebook change how results are displayed?"
-    return [new_output("error", ename="NoScore", evalue=message, traceback=[message]), *kept]
+def _is_test(cell: Cell) -> bool:
+    return bool(cell["metadata"].get("nbgrader", {}).get("grade"))
 
 
-def course_secret(file: Path) -> bytes:
-    if not file.exists():
-        with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as new:
-            new.write(secrets.token_hex())
-    return file.read_bytes()
+def _name(cell: Cell) -> str:
+    return f"Cell {cell['execution_count']}"
 
 
-def submission_seed(secret: bytes, notebook: NotebookNode) -> int:
-    """The same for the same code, so a regrade repeats itself, and unknown without the secret."""
-    code = "\0".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
-    return int.from_bytes(hmac.digest(secret, code.encode(errors="replace"), hashlib.sha256)[:4])
-
-
-def _is_score(output: NotebookNode) -> bool:
-    try:
-        return float(output.data["text/plain"]) >= 0
-    except (KeyError, ValueError):
-        return False
+def _failure(exercise: str, function: str, points: float, loss: KernelLost, subject: str) -> Result:
+    diagnosis = Diagnosis.TIME_LIMIT if loss.timed_out else Diagnosis.CRASH
+    diagnosis = Diagnosis.EXITED if loss.unexplained else diagnosis
+    claim = f"`{function}` is defined, and can be checked."
+    outcome = Outcome("can_be_checked", claim, False, f"{subject} {loss.reason}.", diagnosis)
+    return Result(exercise, 0.0, points or 1.0, (outcome,))

@@ -7,7 +7,7 @@ import pytest
 from nbformat.v4 import new_code_cell
 from support import COURSE, batch_loop
 
-from gradclinic.classroom.demo import answered
+from gradclinic.classroom.samples import answered
 from gradclinic.runner import answer_file
 from gradclinic.runner.answer_file import UnreadableFile, read_pieces
 

@@ -1,0 +1,61 @@
+"""Becomes one kernel, or a warm parent that forks a kernel for each request."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import signal
+import socket
+import sys
+
+from .landlock import call_libc
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(mode: str, folder: str, private: str) -> None:
+    # The grader is on standard input and output, where a student's code must not find it.
+    requests, replies = os.dup(0), os.dup(1)
+    _silence(0, 1)
+    gc.disable()  # collecting while torch is imported costs a fifth of the time
+    from .serving import Server
+
+    server = Server(folder, json.loads(private), will_fork=mode == "fork")
+    gc.freeze()  # or each child's collector would copy the parent's every page
+    gc.enable()
+    if mode == "fork":
+        os.close(replies)
+        requests = _fork_on_request(socket.socket(fileno=requests))
+        replies = os.dup(requests)
+    _silence(2)
+    try:
+        server.serve(open(requests, "rb"), open(replies, "wb"))  # noqa: SIM115
+    finally:
+        os._exit(0)
+
+
+def _fork_on_request(grader: socket.socket) -> int:
+    """Returns only in a child, with its own connection to the grader."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies,
+    call_libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # not even a kernel's orphans
+    while connections := socket.recv_fds(grader, 1, 1)[1]:
+        if os.fork() == 0:
+            grader.close()
+            os.setsid()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.write(connections[0], b"%d\n" % os.getpid())
+            return connections[0]
+        os.close(connections[0])
+    os._exit(0)
+
+
+def _silence(*descriptors: int) -> None:
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in descriptors:
+        os.dup2(nowhere, descriptor)
+    os.close(nowhere)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

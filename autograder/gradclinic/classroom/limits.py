@@ -1,0 +1,25 @@
+"""Every limit that grading applies. docs/grading-reference.md states them."""
+
+MB = 1024**2
+
+# What is handed in.
+FILE_BYTES = 100 * MB
+STUDENT_BYTES = 200 * MB  # one student's notebooks and zips, unpacked
+STUDENT_FILES = 2_000
+ARCHIVE_BYTES = 10_000 * MB
+ARCHIVE_FILES = 100_000
+NOTEBOOK_CELLS = 2_000
+CODE_CHARACTERS = 500_000  # a student's own code
+
+# What it may do when it runs.
+SECONDS = 10.0  # for one exercise's function, and for any other cell
+MEMORY_MB = 2_048  # on top of what a kernel starts with
+PROCESSES = 64
+SCRATCH_BYTES = 200 * MB
+STOPPED_CELLS = 20
+
+# What is kept of its output.
+CELL_CHARACTERS = 20_000
+CELL_OUTPUTS = 50
+IMAGE_CHARACTERS = 1 * MB  # a cell's pictures, in base64
+NOTEBOOK_OUTPUT_CHARACTERS = 4 * MB

@@ -1,0 +1,1 @@
+"""What grading leaves for people: spreadsheets, feedback pages and the class report."""

@@ -1,0 +1,33 @@
+"""The seed that a submission is graded with, and the key that says when to grade it again."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import json
+from functools import cache
+from pathlib import Path
+
+from .execution import Notebook
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_CHECKER = ("checks", "runner", "diagnosis", "classroom/kernels")
+
+
+def submission_seed(secret: bytes, notebook: Notebook) -> int:
+    """The same for the same code, so a regrade repeats itself, and unknown without the secret."""
+    code = "\0".join(cell["source"] for cell in notebook["cells"] if cell["cell_type"] == "code")
+    return int.from_bytes(hmac.digest(secret, code.encode(errors="replace"), hashlib.sha256)[:4])
+
+
+def grading_key(notebook: Notebook, *conditions: object) -> str:
+    content = json.dumps([notebook["cells"], checker_version(), *map(repr, conditions)])
+    return hashlib.sha256(content.encode()).hexdigest()
+
+
+@cache
+def checker_version() -> str:
+    digest = hashlib.sha256()
+    for path in (path for part in _CHECKER for path in sorted((_PACKAGE / part).glob("*.py"))):
+        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()

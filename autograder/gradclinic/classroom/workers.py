@@ -1,0 +1,87 @@
+"""Runs many submissions at once on this machine. Workers only execute: they write nothing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import psutil
+
+from . import limits
+from .execution import Notebook, Ungradable, execute
+from .kernels.isolation import Isolation, system_isolation
+from .kernels.kernel import Conditions, Kernel
+from .kernels.launcher import Launcher
+
+
+@dataclass(frozen=True)
+class Job:
+    notebook: Notebook
+    seed: int
+    conditions: Conditions
+
+
+Outcome = Notebook | str  # the executed notebook, or why there is none
+
+
+class Workers(Protocol):
+    @property
+    def capacity(self) -> int: ...
+
+    def isolation(self) -> list[Isolation]: ...
+
+    def require_device(self) -> None: ...
+
+    def submit(self, job: Job) -> Any: ...
+
+    def finished(self, pending: Sequence[Any]) -> list[tuple[Any, Outcome]]:
+        """Wait for at least one of these."""
+
+    def close(self) -> None: ...
+
+
+def run_job(job: Job, launcher: Launcher) -> Outcome:
+    try:
+        return execute(job.notebook, job.seed, job.conditions, launcher)
+    except Ungradable as error:
+        return str(error)
+
+
+def default_jobs(conditions: Conditions) -> int:
+    """One for each core, if the memory could hold that many at their limit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    room = psutil.virtual_memory().total // (conditions.memory_mb * limits.MB)
+    return max(1, min(cores or 1, room, 4 if conditions.device != "cpu" else room))
+
+
+class LocalWorkers:
+    """Threads, each of which waits on a kernel."""
+
+    def __init__(
+        self, conditions: Conditions, private: Sequence[str], jobs: int | None, fork: bool = True
+    ) -> None:
+        self.capacity = jobs or default_jobs(conditions)
+        self._conditions = conditions
+        self._launcher = Launcher(conditions.device, private, fork)
+        self._threads = futures.ThreadPoolExecutor(self.capacity)
+
+    def isolation(self) -> list[Isolation]:
+        return [system_isolation()]
+
+    def require_device(self) -> None:
+        if self._conditions.device != "cpu":
+            Kernel(self._launcher, self._conditions, seed=0).close()
+
+    def submit(self, job: Job) -> futures.Future[Outcome]:
+        return self._threads.submit(run_job, job, self._launcher)
+
+    def finished(self, pending: Sequence[Any]) -> list[tuple[Any, Outcome]]:
+        done, _ = futures.wait(pending, return_when=futures.FIRST_COMPLETED)
+        return [(future, future.result()) for future in done]
+
+    def close(self) -> None:
+        self._launcher.close()
+        self._threads.shutdown(cancel_futures=True)
