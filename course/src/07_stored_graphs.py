@@ -13,7 +13,7 @@
 # - update a buffer that a graph has saved, and cut a cache in the right place.
 #
 # It rests on lessons 4 and 5. A graph is **stale** once a weight that it saved has been updated.
-# And a tensor has both **values** and a **history**, so whoever stores the one stores the other.
+# And a tensor has both **values** and a **history**, so storing the tensor stores both.
 
 # %%
 import random
