@@ -6,7 +6,7 @@ import base64
 import re
 from html import escape
 
-from .result import Outcome, Result
+from .result import Outcome, Result, Scenario
 
 GREEN, AMBER, BLUE = "#2e9e5b", "#d9822b", "#3f86d4"
 _PRE = (
@@ -34,12 +34,23 @@ def paragraph(text: str) -> str:
 
 
 def result_html(result: Result) -> str:
-    body = "".join(_check_html(check) for check in result.checks)
+    body = "".join(_scenario_html(scenario) for scenario in result.scenarios)
     body += "".join(paragraph(text) for text in (result.note, result.debrief) if text)
     if result.printed:
         printed = _preformatted(result.printed)
         body += f"<details><summary>What your function printed</summary>{printed}</details>"
     return panel(GREEN if result.passed else AMBER, result.headline, body)
+
+
+def _scenario_html(scenario: Scenario) -> str:
+    checks = "".join(_check_html(check) for check in scenario.checks)
+    if not scenario.heading:
+        return checks
+    return (
+        f'<details{"" if scenario.passed else " open"} style="margin:.6em 0">'
+        f'<summary style="display:list-item;font-weight:600">{escape(scenario.heading)}</summary>'
+        f'<div style="margin-left:1.2em">{checks}</div></details>'
+    )
 
 
 def _check_html(check: Outcome) -> str:

@@ -25,10 +25,20 @@ class Outcome:
     diagnosis: Diagnosis | None = None
     finding: str = ""  # what `watch` saw, without its advice
     gradients: GradientPair | None = field(default=None, repr=False, compare=False)
+    scenario: str = ""  # its title, where an exercise has several
 
     @property
     def reached(self) -> bool:
         return self.passed or self.diagnosis is not None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The checks that earn one share of the points together."""
+
+    heading: str  # empty if the exercise has no other scenario
+    checks: list[Outcome]
+    passed: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,8 +67,21 @@ class Result:
         return next((check.diagnosis for check in self.failures), None)
 
     @property
+    def scenarios(self) -> list[Scenario]:
+        titles = list(dict.fromkeys(check.scenario for check in self.checks))
+        scenarios = []
+        for title in titles:
+            checks = [check for check in self.checks if check.scenario == title]
+            passed, share = all(check.passed for check in checks), self.max_score / len(titles)
+            verdict = f"{'passed' if passed else 'not yet'}, {passed * share:g} of {share:g} points"
+            scenarios.append(Scenario(title and f"{title}: {verdict}", checks, passed))
+        return scenarios
+
+    @property
     def headline(self) -> str:
-        tally = f"{sum(check.passed for check in self.checks)} of {len(self.checks)} checks pass"
+        several = len(self.scenarios) > 1
+        passes = [part.passed for part in (self.scenarios if several else self.checks)]
+        tally = f"{sum(passes)} of {len(passes)} {'scenarios' if several else 'checks'} pass"
         return f"{self.exercise}: {'passed' if self.passed else 'not yet'} ({tally})"
 
     @property
@@ -66,7 +89,11 @@ class Result:
         return f"{self.score:g} of {self.max_score:g} points"
 
     def __str__(self) -> str:
-        parts = [text for check in self.failures for text in (check.message, check.finding)]
+        parts = []
+        for scenario in self.scenarios:
+            failed = [check for check in scenario.checks if check.diagnosis]
+            account = "\n".join(text for c in failed for text in (c.message, c.finding) if text)
+            parts += [scenario.heading, textwrap.indent(account, "  " if scenario.heading else "")]
         if self.printed and not self.passed:
             parts.append("Your function printed:\n" + textwrap.indent(self.printed, "  | "))
         parts += [self.note, textwrap.fill(self.debrief, 96), self.points]

@@ -175,6 +175,9 @@ class _Checker:
             else:
                 passed = self._passed.issuperset(items)
                 outcomes.append(Outcome(name, claim, passed, "" if passed else NOT_REACHED))
+        if scenario := getattr(part, "scenario", ""):
+            title = part.__doc__ or scenario
+            return [replace(o, name=f"{scenario}/{o.name}", scenario=title) for o in outcomes]
         return outcomes
 
 
