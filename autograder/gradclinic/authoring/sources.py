@@ -10,6 +10,8 @@ from nbformat import NotebookNode
 
 from gradclinic.runner.mistakes import Diagnosis
 
+from .overlay import overlay
+
 # How many cells of each role a file needs: at least, at most.
 _ROLES = {
     "statement": (1, 1),
@@ -68,8 +70,12 @@ def read_exercise(path: Path) -> ExerciseSource:
             wanted = f"exactly {least}" if most else f"at least {least}"
             raise ValueError(f"{path} has {found} cells tagged {role!r}, and needs {wanted}.")
 
+    bases: dict[str, str] = {}
+    for role in ("starter", "solution"):
+        bases[role] = _code(path, role, cells[role][0], bases)
+
     def attempts(role: str) -> list[Attempt]:
-        return [_attempt(path, role, cell) for cell in cells[role]]
+        return [_attempt(path, role, cell, bases) for cell in cells[role]]
 
     return ExerciseSource(
         statement=cells["statement"][0].source.strip(),
@@ -81,14 +87,29 @@ def read_exercise(path: Path) -> ExerciseSource:
     )
 
 
-def _attempt(path: Path, role: str, cell: NotebookNode) -> Attempt:
-    title = cell.metadata.get("title", role)
+def _code(path: Path, role: str, cell: NotebookNode, bases: dict[str, str]) -> str:
+    """A cell with `base="starter"` or `base="solution"` holds only what it changes in that one."""
+    code: str = cell.source.strip()
+    if "base" not in cell.metadata:
+        return code
+    base = cell.metadata["base"]
+    try:
+        if base not in list(bases):
+            raise ValueError(f"it can build on {' or '.join(bases) or 'nothing'}")
+        return overlay(bases[base], code)
+    except (ValueError, SyntaxError) as error:
+        title = cell.metadata.get("title", role)
+        raise ValueError(f"{path}: the cell {title!r} has base={base!r}, but {error}.") from None
+
+
+def _attempt(path: Path, role: str, cell: NotebookNode, bases: dict[str, str]) -> Attempt:
+    title, code = cell.metadata.get("title", role), _code(path, role, cell, bases)
     if role in ("solution", "right"):
-        return Attempt(title, cell.source.strip(), None)
+        return Attempt(title, code, None)
     try:
         diagnosis = Diagnosis(cell.metadata.get("diagnosis"))
     except ValueError:
         raise ValueError(
             f'{path}: give the cell {title!r} diagnosis="...", one of: {", ".join(Diagnosis)}.'
         ) from None
-    return Attempt(title, cell.source.strip(), diagnosis, cell.metadata.get("earns", 0.0))
+    return Attempt(title, code, diagnosis, cell.metadata.get("earns", 0.0))
