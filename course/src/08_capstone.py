@@ -18,7 +18,7 @@
 # - go from the error to the lines at fault, in code that you have not read;
 # - find a fault that raises nothing, and say which layers it harms.
 #
-# It ends with a one-page [field guide](#Field-guide) to the whole course.
+# It ends with a one-page field guide to the whole course.
 
 # %%
 import random
@@ -31,6 +31,8 @@ from torch import nn
 
 import gradclinic
 from gradclinic.pictures import draw_gradients, draw_graph, draw_timeline, new_figure
+
+gradclinic.short_tracebacks()  # errors show your lines, without PyTorch's own
 
 # A batch is one day at one of six weather stations: 16 rows of readings, and the wind to predict.
 Day = namedtuple("Day", "station weather readings wind")
@@ -247,9 +249,10 @@ for function, line in re.findall(r", in (\w+)\n +(.*)", stack):
         print(f"in {function:12} {line}")
 
 # %% [markdown]
-# Read the whole stack, and not only its last line. The last line says that the weight is
-# `calibrate.weight`. The lines above it say *which call* saved it, and where the result went: into
-# `self.baselines`, which outlives the update. Look at what is in there now.
+# Read the whole stack, and not only its last line. The lines above say *which call* it was. The
+# last says that the weight is `calibrate.weight`, and where the result went: into `self.baselines`,
+# which outlives the update. The write we know already, since the three days hold only one step.
+# Look at what is in the cache now.
 
 # %% figure="cached_graph"
 cached = model.baselines[few[0].station]
@@ -423,9 +426,9 @@ print("  loss, calm day:    ", disagreeing(loss_on_calm, Forgetting()))
 print("  outputs, calm day: ", disagreeing(outputs_on(calm), Forgetting()))
 
 # %% [markdown]
-# That was a false alarm, and you will meet it in every loss that has targets or advantages. Finite
-# differences know nothing of intended cuts. Hold those constants fixed while you nudge, or test the
-# part of the program that comes before them, as we did.
+# That was a false alarm, and you will meet it wherever a model computes its own targets or
+# advantages. Finite differences know nothing of intended cuts. Hold those constants fixed while you
+# nudge, or test the part of the program that comes before them, as we did.
 #
 # **Predict.** Every layer agrees on a calm day. Is the forward pass right?
 #
@@ -488,7 +491,7 @@ for day in (calm, storm):
 # %% [markdown]
 # The cut gradient claims that making all of $h$ larger would raise $y$, which the limit exists to
 # prevent. Yet the outputs were right, and every layer had a gradient. Would `watch` have seen it?
-# Here is the whole failing run, with only the first repair.
+# Here are the three days and a storm, with only the first repair.
 
 # %% shows="findings: 0"
 with gradclinic.watch(show=False) as report:

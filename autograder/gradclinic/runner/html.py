@@ -11,7 +11,7 @@ from .result import Outcome, Result, Scenario
 GREEN, AMBER, BLUE = "#2e9e5b", "#d9822b", "#3f86d4"
 _PRE = (
     "margin:.5em 0;padding:.6em .8em;background:rgba(128,128,128,.13);border:0;color:inherit;"
-    "border-radius:4px;white-space:pre;overflow-x:auto;font-size:.9em;line-height:1.45"
+    "border-radius:4px;white-space:pre;overflow-x:auto;font:.9em/1.45 monospace"
 )
 
 
