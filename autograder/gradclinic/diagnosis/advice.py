@@ -127,8 +127,10 @@ EVALUATE_WITHOUT_GRAPH = (
 
 def carried_state(name: str) -> str:
     return (
-        f"Cut the history where the iteration ends: keep only detach() of {name.split(' (')[0]}, "
-        "or empty or recompute it.\n"
+        f"If only the values of {name.split(' (')[0]} should carry over, as for a recurrent state, "
+        "detach() it where the iteration ends.\n"
+        "If what made it should keep learning, as for a stored code or a value derived from a "
+        "parameter, keep the inputs and compute it again: detach() would stop that learning.\n"
         "retain_graph=True only swaps one error for another. clone(), writing zeros into it and "
         "multiplying it by zero all keep the history."
     )

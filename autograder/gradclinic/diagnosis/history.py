@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from .events import Event, EventKind, SizeSeries, Timeline
-from .findings import Finding, Frame, Frames, Moment
+from .findings import Finding, Frames, Moment
 from .sites import Site, Sites
 
 _MOST_FINDINGS = 50
@@ -51,7 +51,7 @@ class History:
     updates: int = 0
     _raised: dict[Hashable, Finding] = field(default_factory=dict)
     _silent: dict[Hashable, Finding] = field(default_factory=dict)
-    _forward_events: dict[Frame | None, Event] = field(default_factory=dict)
+    _forward_events: dict[Site, Event] = field(default_factory=dict)
 
     def act(self, label: str, kind: EventKind | None = None, site: Site | None = None) -> Act:
         """Something happening now. It goes on the timeline if it has a kind."""
@@ -71,10 +71,10 @@ class History:
             self._forward_events.clear()
             act.event = self.timeline.add(kind, frame, act.label)
             return
-        # An unrolled loop is one event a line, not one a turn.
-        act.event = self._forward_events.get(frame)
+        # An unrolled loop is one event a line, not one a turn. A helper gets one for each caller.
+        act.event = self._forward_events.get(act.site)
         if act.event is None:
-            act.event = self._forward_events[frame] = self.timeline.add(kind, frame, "forward")
+            act.event = self._forward_events[act.site] = self.timeline.add(kind, frame, "forward")
 
     def note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < _MOST_FINDINGS:

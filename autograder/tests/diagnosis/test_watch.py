@@ -327,3 +327,18 @@ def test_a_stale_graph_on_a_gpu_is_explained():
     with torch.device("cuda"):
         (finding,) = watched(raising_graphs.generator_loss_from_old_logits).findings
     assert (finding.kind, finding.tensor) == ("stale-graph", "disc.2.weight")
+
+
+def test_a_helper_that_is_called_from_two_lines_is_two_forward_events():
+    layer = torch.nn.Linear(2, 2)
+
+    def helper():
+        return layer(torch.ones(2))
+
+    with watch(show=False) as report:
+        helper().sum()
+        for _ in range(3):
+            helper().mean()
+    lines = [event.frame.source for event in report.events]
+    inside = "return layer(torch.ones(2))"
+    assert lines == [inside, "helper().sum()", inside, "helper().mean()"]
