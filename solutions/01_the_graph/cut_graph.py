@@ -13,6 +13,9 @@
 #
 # $$L = -\frac{1}{n} \sum_i \log p(\text{door}_i) \cdot \text{reward}_i .$$
 #
+# Here $\log p$, the **log-probability**, rises and falls with the probability. So lowering $L$
+# raises the probability of a door whose reward was positive.
+#
 # `game.play(policy)` plays one round. It returns the log-probability of the opened door, a tensor
 # with one number that the policy computed, and the reward, a Python float.
 #

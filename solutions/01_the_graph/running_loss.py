@@ -10,8 +10,8 @@
 # The function must:
 #
 # - make one update for each batch, in order, with the true gradient of `loss_fn(model(x), y)`;
-# - **let old graphs go**: at most three may be alive during any forward pass. (Expect one. The
-#   variable `loss` holds the last graph until it is assigned again.)
+# - **let old graphs go**: at most three earlier ones may be alive during any forward pass. (Expect
+#   one. The variable `loss` holds the last graph until it is assigned again.)
 # - return the mean of the batches' losses, each from just before its update, as one Python float.
 
 
