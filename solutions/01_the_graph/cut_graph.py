@@ -26,7 +26,7 @@
 # - return a list with each update's $L$ as a Python float.
 
 
-# %% tags=["starter"] diagnosis="crash"
+# %% tags=["starter"] diagnosis="no-gradient"
 import torch
 
 

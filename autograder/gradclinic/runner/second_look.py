@@ -15,6 +15,7 @@ from gradclinic.diagnosis.sites import Sites
 from .answer import Answer
 from .console import Printed
 from .exercise import Problem
+from .lines import quote
 from .mistakes import Diagnosis, Mistake
 from .result import Outcome
 
@@ -46,11 +47,17 @@ def with_finding(outcome: Outcome, answer: Answer, problem: Problem) -> Outcome:
             again.call(arguments)
     if outcome.diagnosis is Diagnosis.CRASH:
         for finding in report.findings:
-            if finding.kind in _RAISED:
+            if _explains_the_error(finding, outcome.message):
                 return replace(outcome, diagnosis=Diagnosis(finding.kind), finding=_story(finding))
     elif report.findings:
         return replace(outcome, finding=_story(report.findings[0]))
     return outcome
+
+
+def _explains_the_error(finding: Finding, message: str) -> bool:
+    if finding.kind == Diagnosis.NO_GRADIENT:  # it raises only where a loss has no graph at all
+        return "RuntimeError" in message and any(quote(f) in message for f in finding.needed_at[:1])
+    return finding.kind in _RAISED
 
 
 def _story(finding: Finding) -> str:

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import shutil
+import subprocess
+import sys
 from typing import Annotated
 
 import typer
-from sphinx.cmd.build import build_main
 
 from ..layout import Course, find_course
 from .links import broken_links
@@ -16,7 +17,9 @@ def build_site(course: Course, quick: bool) -> None:
     for folder in (source, site):
         shutil.rmtree(folder, ignore_errors=True)
     write_sources(course, source, quick)
-    if build_main([str(source), str(site), "-q", "-W", "-d", str(source / ".doctrees")]):
+    # In a process of its own: building the decks has left its settings in Sphinx's globals.
+    sphinx = [sys.executable, "-m", "sphinx", "-q", "-W", "-d", str(source / ".doctrees")]
+    if subprocess.run([*sphinx, source, site]).returncode:
         raise ValueError("Sphinx found the faults above.")
     if broken := broken_links(site):
         raise ValueError("\n".join(["These links lead nowhere:", *broken]))
