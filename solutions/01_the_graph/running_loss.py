@@ -119,7 +119,7 @@ def train_epoch(model, optimizer, loss_fn, batches):
     return torch.stack(losses).detach().mean().item()
 
 
-# %% detached_before_backward tags=["wrong"] diagnosis="crash"
+# %% detached_before_backward tags=["wrong"] diagnosis="no-gradient"
 def train_epoch(model, optimizer, loss_fn, batches):
     total = 0.0
     for x, y in batches:

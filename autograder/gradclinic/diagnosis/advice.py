@@ -9,7 +9,8 @@ _NO_SILENCERS = (
 
 STALE_AFTER_STEP = (
     "Run this forward pass after the update, or take every gradient before any step.\n"
-    "If its result is only a target or a record, compute it under torch.no_grad().\n" + _NO_SILENCERS
+    "If its result is only a target or a record, compute it under torch.no_grad().\n"
+    + _NO_SILENCERS
 )
 STALE_AFTER_WRITE = (
     "Change the parameter before the forward pass or after the backward pass. If this network "
