@@ -123,7 +123,7 @@ def draw_mission(
     # One of each kind sleeps, after it has seen something and before it has to act again.
     awake = np.ones((length + 1, agents), dtype=bool)
     if "recharging" in events:
-        for agent in (draw.rng.randrange(scouts), draw.rng.randrange(scouts, agents)):
-            first = draw.rng.randint(1, length - 2)
-            awake[first : draw.rng.randint(first + 1, length - 1), agent] = False
+        long, short = draw.rng.randrange(scouts), draw.rng.randrange(scouts, agents)
+        awake[1 : length - 1, long] = False
+        awake[draw.rng.randint(1, length - 2), short] = False
     return Mission(readings, RADIO_RANGE * positions, awake, "time_limit" in events)

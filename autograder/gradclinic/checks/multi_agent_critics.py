@@ -42,7 +42,7 @@ def make_problem(draw: Draw) -> Problem:
             for parameter in module.parameters():
                 parameter.mul_(3)
         for parameter in team.actors.parameters():
-            parameter.mul_(0.25)
+            parameter.mul_(0.1)
     optimizer = draw.optimizer(team, lr=0.1)
     plan = [[draw.scenario]] * (1 + draw.variant) if draw.scenario else list(EXAMPLE)
     if draw.scenario == "time_limit" and draw.variant == 0:
@@ -120,8 +120,10 @@ class TeamChecks(LoopChecks):
         for index, step in enumerate(run.steps):
             mission, actions = loss.episode(index)
             outputs = loss.outputs(run.load(step.weights), mission)
-            rows += [each[kind][0] for each in outputs for kind in KINDS]
-            taken += [each[kind] for each in actions for kind in KINDS]
+            # Right answers differ in what they compute for a sleeper.
+            for found, played, awake in zip(outputs, actions, mission.awake[:-1], strict=True):
+                rows.append(torch.cat([found[kind][0] for kind in KINDS])[awake])
+                taken.append(torch.cat([played[kind] for kind in KINDS])[awake])
         log_probs, chosen = torch.cat(rows), torch.cat(taken).long()
         fixed = (chosen == log_probs.argmax(1)).all() or (chosen == chosen[0]).all()
         if fixed and log_probs.gather(1, chosen[:, None]).sum() < math.log(IMPLAUSIBLE):
