@@ -153,3 +153,17 @@ def update_gan(gan, real, noise):
     generator_loss.backward()
     gan.generator_optimizer.step()
     return discriminator_loss.item(), generator_loss.item()
+
+
+# %% old_loss_returned tags=["wrong"] diagnosis="return-value"
+def update_gan(gan, real, noise):
+    fake = gan.generator(noise)
+    fake_scores = gan.discriminator(fake.detach())
+    discriminator_loss = gan.discriminator_loss(gan.discriminator(real), fake_scores)
+    generator_loss = gan.generator_loss(fake_scores)
+    gan.zero_grad()
+    discriminator_loss.backward()
+    gan.discriminator_optimizer.step()
+    gan.generator_loss(gan.discriminator(fake)).backward()
+    gan.generator_optimizer.step()
+    return discriminator_loss.item(), generator_loss.item()
