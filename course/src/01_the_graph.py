@@ -47,12 +47,13 @@ def penalty(model):
 # The loss of this loop has two parts: the mean squared error (MSE) of the predictions, and a
 # penalty. We want to print the MSE, so we take it as a Python number, with `item()`.
 #
-# **Predict.** Does the loop raise an error? If not, how low does the MSE get?
+# **Predict.** Something here is wrong. What will tell you: an error, a warning, or a loss that
+# does not fall?
 #
 # <details><summary>Answer</summary>
 #
-# It raises nothing, and the loss even falls a little. But the MSE stops near 3, which is no better
-# than always answering zero.
+# None of them. It runs quietly, and the loss even falls a little. But the MSE stops near 3, which
+# is no better than always answering zero.
 #
 # </details>
 
@@ -192,7 +193,7 @@ print(f"for w: {for_w:.3f}   for b: {for_b:.3f}")
 # The **true gradient** is the gradient of the loss that you mean to minimise, at the weights that
 # the model has now. Finite differences measure it from the loss's values alone. They take two
 # forward passes for every single weight, so they are a test and not a way to train. They also need
-# float64, since float32 would round so small a nudge away.
+# float64, since float32's rounding errors would drown the effect of so small a nudge.
 #
 # To compare a gradient with the true one, we take the length of their difference over the length
 # of the true gradient. That is the **relative error**: 0% is right, and no gradient at all is 100%.
@@ -247,10 +248,10 @@ print(f"relative error: {relative_error(used, true):.0%}")
 draw_gradients(used, true, labels=("backward()", "true"))
 
 # %% [markdown]
-# Each row is one of the model's parameters: `0.weight` is the weight of layer 0. The bars show some
-# entries of its gradient, and the *norm* is that gradient's length. The loss depends on all four
-# parameters. But `backward()` found nothing for three of them, and something far too small for the
-# first. The graph shows why.
+# Each row is one of the model's parameters: `0.weight` is the weight of layer 0. The bars show
+# some entries of its gradient, and the *norm* is that gradient's length. The loss depends on all
+# four parameters. But `backward()` found nothing for three of them, and only a small part of the
+# first one's gradient. The graph shows why.
 
 # %% figure="cut_graph"
 model = make_model().double()
@@ -408,11 +409,12 @@ for name, t in five.items():
 # ## `.grad` adds up
 #
 # **Predict.** Our line's gradient for `w` is 40. We run the forward and the backward pass three
-# times, with no step. What is in `w.grad` after each?
+# times, with no step. What is in `w.grad` after each? And after `zero_grad()`?
 #
 # <details><summary>Answer</summary>
 #
-# 40, 80 and 120. `backward()` does not set `.grad`. It adds to it.
+# 40, 80 and 120. `backward()` does not set `.grad`. It adds to it. And in spite of its name,
+# `zero_grad()` leaves `None`, which is a fourth reason for a missing gradient.
 #
 # </details>
 

@@ -2,8 +2,9 @@
 # # 2. Version counters
 #
 # *One of the variables needed for gradient computation has been modified by an inplace operation.*
-# The message does not say which variable, or which operation, and it points at a line where nothing
-# is wrong. Yet it comes from one simple rule, and it says more than it seems to.
+# The message gives neither the variable's name nor the line that modified it, and it points at a
+# line where nothing is wrong. Yet it comes from one simple rule, and it says more than it seems
+# to.
 #
 # After this lesson you will be able to:
 #
@@ -234,15 +235,15 @@ for name, layers in stacks.items():
 # ## Views share a counter
 #
 # A **view** is a tensor that looks at another tensor's memory. A row `h[0]`, a slice, a transpose
-# and `h.view(...)` are all views. A write to a view is a write to the original, so they share one
-# version counter.
+# and `h.view(...)` are all views. A write to a view is a write to the original.
 #
-# **Predict.** `sin` saves row 0 of a table. Then we write to row 1. Does the backward pass raise?
+# **Predict.** `sin` saves row 0 of a table. Then we write to row 1. Has a saved number changed?
+# What is the version of row 0, and does the backward pass raise?
 #
 # <details><summary>Answer</summary>
 #
-# Yes, although no saved number has changed. There is one counter for the whole table, and it does
-# not know which part was written.
+# No saved number has changed, but row 0 is at version 1, and the backward pass raises. The table
+# and all its views have one counter, which does not know which part was written.
 #
 # </details>
 
@@ -302,6 +303,7 @@ def gradient_with(shift):
     layers = nn.ModuleDict({"first": first, "second": second})
     loss = mse_loss(second(shift(torch.sigmoid(first(inputs) - 0.5))), targets)
     names, parameters = zip(*layers.named_parameters())
+    # materialize_grads gives zeros for a parameter that the backward pass does not reach.
     return dict(zip(names, torch.autograd.grad(loss, parameters, materialize_grads=True)))
 
 
@@ -375,8 +377,8 @@ first.bias[0] = 0.0
 
 # %% [markdown]
 # When you mean to give a weight new values, say that this is not part of any forward pass: write
-# under `torch.no_grad()`. That is its proper use, and it needs no `.data`. The write still counts,
-# so any graph that saved the old values is still protected.
+# under `torch.no_grad()`. This is what optimizers do, and it needs no `.data`. The write still
+# counts, so any graph that saved the old values is still protected.
 #
 # ## Reading the error word by word
 #
@@ -395,7 +397,7 @@ loss.backward()
 # | *one of the variables needed for gradient computation* | a saved tensor |
 # | `torch.FloatTensor` | its dtype, float32, and that it is on the CPU |
 # | `[8, 1]` | its shape, **as it was saved** |
-# | *which is output 0 of* `AsStrided` | the node behind it. This one, like `T`, stands for a view |
+# | *which is output 0 of* `AsStrided` | the node behind it: here a view, as is `TBackward` |
 # | *is at version 2; expected version 1* | it was written once after it was saved |
 #
 # The shape is the best clue. One that begins with the batch size, like the `[16, 8]` of the opening
@@ -499,8 +501,10 @@ with gradclinic.watch():
     shifted_loss().backward()
 
 # %% [markdown]
-# It gives all three moments: where the tensor was **saved**, where it was **changed**, and where it
-# was **needed**. It also reports writes that the counter misses, and it can draw what it saw.
+# It gives all three moments: where the tensor was **saved**, where it was **changed**, and where
+# it was **needed**. Operations go by their nodes' names, so in the exercises a `Linear` layer
+# appears as `Addmm`: add, and multiply matrices. The tool also reports writes that the counter
+# misses, and it can draw what it saw.
 
 # %% shows=["silent-mutation", "h.data -= 0.5"]
 with gradclinic.watch() as report:

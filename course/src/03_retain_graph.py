@@ -11,8 +11,8 @@
 # - say what `retain_graph=True` costs in memory and in work;
 # - train on a gradient with `create_graph=True`.
 #
-# It rests on one fact. The **nodes** of a graph **save** the tensors that their derivatives will
-# need, and in a large network those tensors take up most of the graph's memory.
+# It rests on one fact from lesson 1. The nodes of a graph save the tensors that their derivatives
+# will need, and in a large network those tensors take up most of the graph's memory.
 
 # %%
 import warnings
@@ -239,7 +239,7 @@ draw_gradients(gradient_with("detach the features"), true, labels=("detached", "
 # ## When two passes are right
 #
 # If you only want the sum, add the losses. You need two passes when you need the gradients
-# **apart**: to clip each, to compare them, or to build a Jacobian row by row.
+# **apart**: to clip each, to compare them, or to get one for each of a model's outputs.
 #
 # `.grad` is a poor place for that, since it adds everything up. Use
 # `torch.autograd.grad(output, inputs)`. It runs the same backward pass, returns one gradient for
@@ -262,9 +262,9 @@ print("every .grad is still None:", all(p.grad is None for p in model.parameters
 # A cosine of 1 would mean the same direction, and -1 the opposite. These two are nearly at right
 # angles.
 #
-# Here the advice in the error is
-# right, for three reasons that you can check in any program: we need the gradients apart, they
-# belong to one forward pass, and no weight changes between the two backward passes.
+# Here the advice in the error is right, for three reasons that you can check in any program: we
+# need the gradients apart, they belong to one forward pass, and no weight changes between the two
+# backward passes.
 #
 # `torch.autograd.grad` frees the nodes that it runs, as `backward()` does. Three more of its rules
 # are worth knowing:
@@ -332,15 +332,16 @@ learn_share()
 
 # %% [markdown]
 # **Predict.** We follow the advice, and retain the graph. The loop runs, and `logit` gets a
-# gradient at every update. Does the share reach 0.8?
+# gradient at every update. Where does the learned share, `sigmoid(logit)`, end up? And what does
+# the loss do?
 #
 # <details><summary>Answer</summary>
 #
-# It passes 0.8 and keeps going. The loss never changes at all.
+# `sigmoid(logit)` passes 0.8 and runs on towards 1. The loss never changes at all.
 #
 # </details>
 
-# %% figure="frozen_value" shows=["retain_graph +share 1.00 .*: 1\\n", "again +share 0.80"]
+# %% figure="frozen_value" shows=["retain_graph +sigmoid.* 1.00 .*: 1\\n", "again +sig.* 0.80"]
 runs = {
     "retain_graph": learn_share(retain_graph=True),
     "computed again": learn_share(compute_again=True),
@@ -348,7 +349,7 @@ runs = {
 figure, (left, right) = new_figure(ncols=2)
 for name, (logits, losses, gradients) in runs.items():
     distinct = len(gradients.unique())
-    print(f"{name:15} share {logits[-1].sigmoid():.2f}   distinct gradients: {distinct}")
+    print(f"{name:15} sigmoid(logit) {logits[-1].sigmoid():.2f}  distinct gradients: {distinct}")
     left.plot(logits.sigmoid(), label=name)
     right.plot(losses, label=name)
 left.set(xlabel="update", title="sigmoid(logit)")
@@ -497,11 +498,11 @@ for option in ("retain_graph", "create_graph"):
 
 # %% figure="retained_slope"
 loss, names = slope_loss(retain_graph=True)
-draw_graph(loss, names, title="retain_graph=True: the slope is not in the graph")
+draw_graph({"loss": loss}, names, title="retain_graph=True: the slope is not in the graph")
 
 # %% figure="created_slope"
 loss, names = slope_loss(create_graph=True)
-draw_graph(loss, names, title="create_graph=True: the backward pass has nodes of its own")
+draw_graph({"loss": loss}, names, title="create_graph=True: the backward pass has nodes of its own")
 
 # %% [markdown]
 # The new nodes compute $w \cdot 2u$, and they lead back to `w`. `create_graph=True` also retains
@@ -537,13 +538,12 @@ print(f"w.grad = {w.grad}   slope.grad = {slope.grad}")
 #
 # The traceback shows the *second* backward pass. With plain PyTorch, find the rest in three steps:
 #
-# 1. Run once inside `torch.autograd.detect_anomaly()`. It prints the forward line that made the
-#    freed node.
+# 1. Run once in anomaly mode, as in lesson 2. It prints the forward line that made the freed node.
 # 2. Find the earlier backward pass that went through that line's result.
 # 3. Look for an update between the two passes. With none, add the losses, or retain the graph if
 #    you need the gradients apart. With one, that forward line ran too early, or too seldom.
 #
-# Anomaly mode's warning lists the whole call stack, so we print only its heading and its last call.
+# Again we print only the heading of the warning and its last call.
 
 # %% shows=["Error detected in SigmoidBackward0", "share = logit.sigmoid"]
 with warnings.catch_warnings(record=True) as caught, torch.autograd.set_detect_anomaly(True):
@@ -555,8 +555,7 @@ with warnings.catch_warnings(record=True) as caught, torch.autograd.set_detect_a
 print(heading + "...\n" + calls[-1].splitlines()[1])
 
 # %% [markdown]
-# That is the line that made `share`. `gradclinic.watch()` finds all three
-# places at once.
+# That is the line that made `share`. `gradclinic.watch()` finds all three places at once.
 
 # %% raises="a second time" shows=["second-backward", "share = logit.sigmoid"]
 with gradclinic.watch():

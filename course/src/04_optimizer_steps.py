@@ -11,9 +11,8 @@
 # - choose between the two right repairs, which are different algorithms;
 # - keep the gradients of two optimizers apart.
 #
-# It rests on two facts. A forward pass builds a **graph**, whose nodes **save** the tensors that
-# their derivatives will need. And every tensor has a **version counter**, which goes up when the
-# tensor is written in place.
+# It rests on the rule of lesson 2. A node keeps a saved tensor itself and notes its version, and
+# the backward pass raises if an in-place write has moved that version since.
 
 # %%
 import torch
@@ -45,8 +44,8 @@ def make_model():
 #
 # <details><summary>Answer</summary>
 #
-# `loss_b.backward()`. The update for A goes through, and so the cause lies three lines above the
-# line that fails.
+# `loss_b.backward()`. The two losses have separate graphs, so nothing of B's has been freed. This
+# is the in-place error.
 #
 # </details>
 
@@ -66,27 +65,25 @@ loss_b.backward()
 optimizer.step()
 
 # %% [markdown]
-# The last line of the error gives two clues: a tensor of shape `[8, 1]`, and a version that is one
-# higher than expected. Look for that tensor among the parameters.
+# Read the error as in lesson 2: a tensor of shape `[8, 1]` was written once after it was saved.
+# That shape does not begin with the batch size, so look among the parameters.
 
 # %% shows="2.weight  shape .1, 8.  version 2"
 for name, parameter in model.named_parameters():
     print(f"{name:8}  shape {list(parameter.shape)!s:6}  version {parameter._version}")
 
 # %% [markdown]
-# Nothing has the shape `[8, 1]`, but `2.weight` is `[1, 8]`. A `Linear` layer multiplies by the
-# transpose of its weight, and the error describes that transposed view. The version went from 0 to
-# 1 when the layer was initialised. Something has written to it once more.
+# Backwards, the shape fits `2.weight`. Its first write was its initialisation. Something has
+# written to it once more, and to every other parameter too.
 #
 # ## A step is a write
 #
-# **Predict.** After a step, is the weight a new tensor, or the old one with new numbers in it? And
-# what does the step do to its version?
+# **Predict.** An optimizer changes a weight under `no_grad()`. Does the version move all the same?
+# Does it move by as much for SGD, Adam and AdamW?
 #
 # <details><summary>Answer</summary>
 #
-# It is the old tensor, in the same memory, and its version has gone up. The model and the
-# optimizer both hold that one tensor, and writing into it is how the optimizer changes the model.
+# It moves, since `no_grad()` does not hide a write: by 1 for SGD and Adam, and by 2 for AdamW.
 #
 # </details>
 
@@ -100,11 +97,12 @@ for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
     print(f"{kind.__name__:6} same memory: {same}  version 0 -> {weight._version}")
 
 # %% [markdown]
-# The counter counts writes, not steps: AdamW writes once for its weight decay and once for the
-# update.
+# The model and the optimizer hold the same tensor, and writing into it is how the optimizer
+# changes the model. The counter counts writes, not steps: AdamW makes a separate one for its
+# weight decay.
 #
-# To see why the write matters, shrink the network to two numbers. The hidden value is
-# $h = w_1 x$, the prediction is $w_2 h$, its **residual** is $r = w_2 h - y$, and the loss is
+# To see why the write matters, shrink the network to two numbers. The hidden value is $h = w_1 x$,
+# the prediction is $w_2 h$, its miss, or **residual**, is $r = w_2 h - y$, and the loss is
 # $r^2 / 2$. We start at $w_1 = 2$, $w_2 = 1$, and again compute both losses first.
 
 # %% figure="fresh_graph"
@@ -119,12 +117,11 @@ def tiny_loss(x, y):
 
 loss_a = tiny_loss(x=1.0, y=0.0)
 loss_b = tiny_loss(x=2.0, y=3.0)
-draw_graph(loss_b, {"w1": w1, "w2": w2}, title="The graph of loss_b, before any step")
+draw_graph({"loss_b": loss_b}, {"w1": w1, "w2": w2}, title="The graph of loss_b, before any step")
 
 # %% [markdown]
-# Each card is an operation, with the tensors that it saved. The second multiplication saved `w2`,
-# because the derivative of $w_2 h$ with respect to $h$ is $w_2$. It did not copy the weight. It
-# kept the tensor itself, and noted its version.
+# The second multiplication saved `w2`, because the derivative of $w_2 h$ with respect to $h$ is
+# $w_2$. So a graph holds on to weights, as well as to activations.
 #
 # **Predict.** We now update on A. The step changes both `w1` and `w2`. How many cards of B's graph
 # does that spoil?
@@ -140,7 +137,7 @@ draw_graph(loss_b, {"w1": w1, "w2": w2}, title="The graph of loss_b, before any 
 loss_a.backward()
 torch.optim.SGD([w1, w2], lr=0.1).step()
 print(f"w1 = {w1.item():.1f}, w2 = {w2.item():.1f}")
-draw_graph(loss_b, {"w1": w1, "w2": w2}, title="The same graph, after the step for A")
+draw_graph({"loss_b": loss_b}, {"w1": w1, "w2": w2}, title="The same graph, after the step for A")
 
 # %% [markdown]
 # We call such a graph **stale**: a weight that it saved has been updated since. The value that its
@@ -169,8 +166,8 @@ draw_graph(loss_b, {"w1": w1, "w2": w2}, title="The same graph, after the step f
 #
 # </details>
 #
-# We can make PyTorch compute the third row. A write through `.data` changes the numbers without
-# touching the version counter, so the backward pass suspects nothing.
+# We can make PyTorch compute the third row with a write through `.data`, which the version counter
+# misses.
 
 
 # %% shows=["old     2.000   4.000", "new    -1.008  -3.024", "mixed   1.200   4.000"]
@@ -190,7 +187,7 @@ for name, weights in {"old": (old, old), "new": (new, new), "mixed": (old, new)}
 
 # %% [markdown]
 # The first two rows are both real gradients, of one loss at two places. The update for B is made
-# at the new weights, so the second row is the one that it should use: the **true gradient**.
+# at the new weights, so the second row is the true gradient, the one that it should use.
 #
 # The third row is neither. And here it points the wrong way. The step for A has already brought
 # the prediction for B from 4, too high, down to 2.16, too low. The stale graph still remembers
@@ -200,8 +197,8 @@ for name, weights in {"old": (old, old), "new": (new, new), "mixed": (old, new)}
 #
 # Back to the small network. The next function runs our broken loop with a cure of our choice, and
 # returns two gradients for the second update: the one that the loop would use, and the true one,
-# from a fresh forward pass at the same weights. The **relative error** is the length of their
-# difference over the length of the true gradient.
+# from a fresh forward pass at the same weights. One cure is new: `fused=True` asks the optimizer
+# for a faster step, done in one operation.
 
 
 # %%
@@ -309,8 +306,9 @@ figure
 #
 # <details><summary>Answer</summary>
 #
-# No. Like `w1` above, a first layer whose input needs no gradient does not save its weight. The
-# backward pass never reads it, and gives the gradient at the *old* weights.
+# No. Like the multiplication by `w1` above, a `Linear` layer whose input needs no gradient does
+# not save its weight. The backward pass never reads it, and gives the gradient at the *old*
+# weights.
 #
 # </details>
 
@@ -328,10 +326,20 @@ print(f"from the true gradient: {relative_error(used, true):.0%}")
 print(f"from the gradient at the old weights: {relative_error(used, at_old):.0%}")
 
 # %% [markdown]
-# So a loop can run for months and begin to raise on the day that you add a layer. The new layer
-# did not cause the fault. It exposed it.
-#
-# The second gap is the fused optimizer, which does its whole update in one kernel.
+# This graph is stale all the same: it was computed from weights that have since been updated. So a
+# loop can run for months and begin to raise on the day that you add a layer. The new layer did not
+# cause the fault. It exposed it. Another kind of layer can expose it too. A convolution, for one,
+# saves its weight even when it comes first.
+
+# %% raises="modified by an inplace operation"
+convolution = nn.Conv1d(1, 1, kernel_size=3)
+loss_a, loss_b = convolution(x_a[:, None]).sum(), convolution(x_b[:, None]).sum()
+loss_a.backward()
+torch.optim.SGD(convolution.parameters(), lr=0.2).step()
+loss_b.backward()
+
+# %% [markdown]
+# The second gap is the fused step.
 
 # %% shows=["fused=True  weight 0.9  version 0", "fused=False weight 0.9  version 1"]
 for fused in (False, True):
@@ -353,8 +361,8 @@ for fused in (False, True):
 #
 # 1. Match the shape in the error against `named_parameters()`, transposed too. If a weight fits,
 #    suspect a step before you suspect a `+=`.
-# 2. Find the forward pass that the failing loss came from. If that is hard, run once inside
-#    `torch.autograd.detect_anomaly()`, which prints its line.
+# 2. Find the forward pass that the failing loss came from. If that is hard, run once in anomaly
+#    mode, which prints its line.
 # 3. Read on from there to the failing `backward()`, and find the `step()` in between.
 #
 # `gradclinic.watch()` does the three for you, and sees through `.data` and fused steps too. Here it
@@ -376,20 +384,23 @@ with gradclinic.watch() as report:
 draw_timeline(report)
 
 # %% [markdown]
-# Every stale graph has this shape: **saved, changed, needed**. To repair it, get the change out
-# from between the other two.
+# It is the shape of lesson 2, **saved, changed, needed**, with a step as the change. A step has to
+# write into the weights, so only the order can be repaired: get the change out from between the
+# other two.
 #
 # ## Two repairs, two algorithms
 #
 # You can move the forward pass to after the step. Or you can move the step to after the backward
 # pass.
 #
-# **Predict.** Both are correct. Do they end at the same weights?
+# **Predict.** Try both on the two numbers, from $(2, 1)$ with a learning rate of 0.1. A's gradient
+# there is $(2, 4)$, and B's gradients are in the table above. Where does each repair end?
 #
 # <details><summary>Answer</summary>
 #
-# No. The first takes two updates, and B's gradient sees the result of A's. The second takes one
-# update, with both gradients from the starting weights.
+# At $(1.9008, 0.9024)$ and at $(1.6, 0.2)$. The first makes two updates, and B's gradient is the
+# *new* row. The second makes one, and B's gradient is the *old* row. Both are correct: each
+# gradient belongs to the weights that it is applied to.
 #
 # </details>
 
@@ -516,7 +527,7 @@ maker_loss.backward()
 # - A stale backward pass would mix old activations with new weights. That is the gradient at
 #   neither the old weights nor the new.
 # - `retain_graph=True` does not help. `.data` and a fused step only silence the error, and a first
-#   layer never raises it.
+#   `Linear` layer does not raise it.
 # - Repair the order. Move the forward pass to after the step, or the step to after the backward
 #   pass, whichever the loop is meant to compute.
 # - `backward()` adds to every `.grad` that it reaches. With several optimizers, use `inputs=`,

@@ -9,7 +9,8 @@
 # point, so the gradient of the summed scores holds every point's slope, one in each row.
 #
 # Repair `train_critic(critic, optimizer, batches, strength)`. `batches` is a list of
-# `(real, fake, share)`. The starter computes the right *value* of the loss. The function must:
+# `(real, fake, share)`, where `share` says how far each point in between lies from its fake
+# towards its real point. The starter computes the right *value* of the loss. The function must:
 #
 # - make **one update for each batch**, in order, on that loss, `gap + strength * penalty`;
 # - use the true gradient of **both terms**, and nothing else;

@@ -3,13 +3,11 @@
 # > the second move. I know that I should repeat the forward pass, but I can't: the episode is
 # > over, and playing again gives a different one.
 #
-# You need only a little reinforcement learning here. A **policy** is a network that turns what an
-# agent sees into probabilities for its moves. The agent draws a move, the game pays a **reward**,
-# and so on until the **episode** ends. A move's **return** is the sum of the rewards from that
-# move onwards.
+# As in `cut_graph` of lesson 1, a policy gives probabilities, the agent draws a move, and the game
+# pays a reward. But now each move affects the next, until the **episode** ends. A move's
+# **return** is the sum of the rewards from that move onwards.
 #
-# Nobody knows the right moves, so there are no targets. The **REINFORCE** algorithm makes each
-# move likelier in proportion to its return, by minimising
+# The **REINFORCE** algorithm makes each move likelier in proportion to its return, by minimising
 #
 # $$L = -\sum_t \log p(\text{move}_t) \cdot \text{return}_t .$$
 #

@@ -50,7 +50,7 @@ EXERCISE = Exercise(
     minutes=10,
     difficulty="easy",
     make_problem=make_problem,
-    given=(GaussianModel, gaussian_loss),
+    given=(mlp, GaussianModel, gaussian_loss),
     hints=(
         "Each loss gets one `backward()`, so some node must belong to more than one loss. Print "
         "the `grad_fn` of each tensor that is made before the loop.",

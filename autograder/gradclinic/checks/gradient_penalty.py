@@ -85,8 +85,8 @@ def suspects(run: Run, terms: Terms) -> Iterator[Suspect]:
     yield Suspect(
         Diagnosis.LOST_TERMS,
         "It is the gradient of `gap` alone. Whatever the penalty adds to the loss's value, no "
-        "history leads from it to the critic's weights. Marking a tensor as needing a gradient "
-        "does not give it one: that only makes a new leaf.",
+        "history leads from it to the critic's weights. Follow `grad_fn` back from the penalty, "
+        "and see where it ends.",
         run.gradient_of(terms.gap),
     )
     yield Suspect(

@@ -50,7 +50,8 @@ EXERCISE = Exercise(
         "total holds on to the graph of every batch so far. The backward pass needs the loss's "
         "history. The log needs only its value.",
         "Call `backward()` on the loss as it is, and add only its value to the total: "
-        "`loss.item()` gives a Python float, and `loss.detach()` a tensor with no history.",
+        "`loss.detach()` gives a tensor with no history. `loss.item()` gives a Python float, and "
+        "then the last line needs no `item()` of its own.",
     ),
     debrief=(
         "The gradients were right all along, and so was the result. The fault was in what stayed "

@@ -76,7 +76,7 @@ EXERCISE = Exercise(
     minutes=15,
     difficulty="easy",
     make_problem=make_problem,
-    given=(Trunk, TwoTasks),
+    given=(mlp, Trunk, TwoTasks),
     hints=(
         "The first backward pass of the first batch works, and the second fails. Sketch the graph "
         "of both losses. Which nodes do the two passes have in common?",
