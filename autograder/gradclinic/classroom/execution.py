@@ -27,6 +27,7 @@ CHECK_CALL = re.compile(r"""\s*gradclinic\.check\(\s*["'](\w+)["'],\s*(\w+)\s*\)
 # On top of the time limit: for the checker's own work, and for an ordinary cell's imports.
 CHECK_GRACE_SECONDS, CELL_GRACE_SECONDS = 5.0, 1.0
 
+_BUSY = 2.0  # a machine that slows a kernel down by more than this
 _GARBLED = (KeyError, TypeError, ValueError, OverflowError)
 _MISSING_MODULE = re.compile(r"(?:where this was graded:|No module named) '?([\w.]{1,80})")
 
@@ -88,7 +89,7 @@ class _Run:
 
     def _run(self, cell: Cell) -> None:
         try:
-            reply = self._ask(CELL_GRACE_SECONDS, **_run_request(cell))
+            reply = self._ask(self.conditions.seconds + CELL_GRACE_SECONDS, **_run_request(cell))
             outputs = cell_outputs(reply["outputs"], cell["execution_count"])
         except KernelLost as loss:
             return self._leave_out(cell, loss)
@@ -110,8 +111,7 @@ class _Run:
     def _check(self, cell: Cell, exercise: str, function: str) -> None:
         points = float(cell["metadata"]["nbgrader"]["points"])
         try:
-            reply = self._ask(CHECK_GRACE_SECONDS, do="check", exercise=exercise, function=function)
-            result = read_result(reply["result"])
+            reply, result = self._verdict(exercise, function)
             replaced = ", ".join(clean(name, 100) for name in reply["replaced"][:5])
         except (KernelLost, *_GARBLED) as error:
             loss = error if isinstance(error, KernelLost) else self._garbled(error)
@@ -126,18 +126,35 @@ class _Run:
                 self.notes.append(f"{exercise}: the answer ran past the time limit.")
             elif result.diagnosis is Diagnosis.UNCHECKABLE:
                 self.review.append(f"{exercise}: a check could not make sense of the answer.")
-            broken_off = result.diagnosis in (Diagnosis.TIME_LIMIT, Diagnosis.EXITED)
+            broken_off = {f.diagnosis for f in result.failures} & {
+                Diagnosis.TIME_LIMIT,
+                Diagnosis.EXITED,
+            }
             if broken_off or reply.get("out_of_memory") or reply.get("left_threads"):
                 self.end_kernel()  # the next exercise must not inherit the mess
         self.results[exercise] = result
         cell["outputs"] = check_outputs(result, points, cell["execution_count"])
 
-    def _ask(self, grace: float, **request: Any) -> dict[str, Any]:
+    def _verdict(self, exercise: str, function: str) -> tuple[dict[str, Any], Result]:
+        def check(seconds: float) -> tuple[dict[str, Any], Result]:
+            request = {"do": "check", "exercise": exercise, "function": function}
+            reply = self._ask(seconds + CHECK_GRACE_SECONDS, **request, seconds=seconds)
+            return reply, read_result(reply["result"])
+
+        reply, result = check(self.conditions.seconds)
+        # The checker goes by the clock. An answer that mostly waited for a core gets its time.
+        timed_out = any(failure.diagnosis is Diagnosis.TIME_LIMIT for failure in result.failures)
+        if timed_out and self.kernel and (slowdown := self.kernel.slowdown()) > _BUSY:
+            self.end_kernel()
+            return check(round(self.conditions.seconds * slowdown, 1))
+        return reply, result
+
+    def _ask(self, time_limit: float, /, **request: Any) -> dict[str, Any]:
         # Something outside may have killed the kernel, so a death counts only if it repeats.
         for last_try in (False, True):
             kernel = self._restored_kernel()
             try:
-                return kernel.ask(self.conditions.seconds + grace, **request)
+                return kernel.ask(time_limit, **request)
             except KernelLost as loss:
                 self.end_kernel()
                 if last_try or not loss.unexplained:

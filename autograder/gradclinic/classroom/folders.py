@@ -12,6 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DATA_VARIABLE, DEFAULT_DATA = "GRADCLINIC_DATA", "grading"
+# What `nbgrader submit` adds to a submission. `release_feedback` needs it beside the page.
+TIMESTAMP = "timestamp.txt"
+RECEIPT = (TIMESTAMP, "submission_secret.txt")
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,8 @@ class DataFolder:
         return self.root / "grades.csv"
 
     @property
-    def db_url(self) -> str:
-        return f"sqlite:///{self.root / 'gradebook.db'}"
+    def gradebook(self) -> Path:
+        return self.root / "gradebook.db"
 
     def step(self, step: str, student: str, module: str) -> Path:
         """`step` is submitted, autograded or feedback."""
@@ -41,6 +44,15 @@ class DataFolder:
 
     def reports(self, module: str) -> Path:
         return self.root / "reports" / module
+
+    def copy_receipt(self, step: str, student: str, module: str) -> None:
+        for name in RECEIPT:
+            source, copy = (self.step(s, student, module) / name for s in ("submitted", step))
+            if source.is_file() and not source.is_symlink():
+                with open(source, "rb") as file:
+                    write_whole(copy, file.read(256))
+            else:
+                copy.unlink(missing_ok=True)
 
     def secret(self) -> bytes:
         """What the seeds are derived from. Made on first use, readable only by its owner."""

@@ -12,6 +12,7 @@ from typing import Any
 import nbformat
 from nbgrader.api import Gradebook, MissingEntry
 from nbgrader.preprocessors import AssignLatePenalties, SaveAutoGrades, SaveCells
+from sqlalchemy import URL
 from sqlalchemy.exc import DatabaseError
 from traitlets.config import Config
 
@@ -20,6 +21,7 @@ from .folders import DataFolder, remove_folder
 from .intake.assignment import Assignment
 from .intake.roster import Person
 
+_MARKUP = '[<>"]'
 _QUIET = logging.getLogger(__name__)
 _QUIET.addHandler(logging.NullHandler())
 _QUIET.propagate = False
@@ -51,6 +53,8 @@ class Book:
             last, _, first = person.name.partition(",")
         elif not (first or last):
             first, _, last = person.name.rpartition(" ")
+        if re.search(_MARKUP, person.id):  # Formgrader shows the id of a student with no name
+            first, last = first or "-", last or person.id
         details = {
             "first_name": first,
             "last_name": last,
@@ -59,7 +63,7 @@ class Book:
         }
         # Formgrader puts names into its pages as they are.
         known = {
-            field: re.sub('[<>"]', "", value).strip() for field, value in details.items() if value
+            field: re.sub(_MARKUP, "", value).strip() for field, value in details.items() if value
         }
         self.gradebook.update_or_create_student(person.id, **known)
 
@@ -113,16 +117,15 @@ class Book:
 
     def _resources(self, student: str) -> dict[str, Any]:
         names = {"student": student, "assignment": self.module, "notebook": self.module}
-        return {
-            "nbgrader": names | {"db_url": str(self.gradebook.engine.url.render_as_string(False))}
-        }
+        return {"nbgrader": names | {"db_url": self.gradebook.engine.url}}
 
 
 @contextmanager
 def open_book(data: DataFolder, module: str, config: Config) -> Iterator[Book]:
     try:
         with Gradebook(
-            data.db_url, config.CourseDirectory.get("course_id", "gradclinic")
+            URL.create("sqlite", database=str(data.gradebook)),
+            config.CourseDirectory.get("course_id", "gradclinic"),
         ) as gradebook:
             yield Book(gradebook, data, module, config)
     except DatabaseError as error:

@@ -13,7 +13,7 @@ from typing import Any
 from nbgrader.utils import parse_utc
 
 from .execution import Ungradable, marks
-from .folders import folder_name, remove_folder, write_whole
+from .folders import TIMESTAMP, folder_name, remove_folder, write_whole
 from .gradebook import Book
 from .intake.assignment import Assignment
 from .intake.choosing import NOTHING, choose
@@ -58,8 +58,12 @@ class Grader:
     def enrol(self, batch: Batch, roster: Roster | None) -> list[Entry]:
         """Give each upload its student, and a record to each student who handed in nothing."""
         earlier = {(r.origin, r.upload_id): r.person for r in self.records.of(self.module)}
+        downloads = {p.id: key for key, p in earlier.items() if key[0] not in ("", FOLDER)}
         entries: dict[str, Entry] = {}
         for upload in batch.uploads:
+            if upload.origin == FOLDER and upload.id in downloads:  # a mended or a late file
+                upload.origin, upload.id = downloads[upload.id]
+                upload.name = earlier[upload.origin, upload.id].name
             before = earlier.get((upload.origin, upload.id))
             entry = _identify(upload, roster, before)
             if first := entries.get(entry.person.id):
@@ -125,7 +129,7 @@ class Grader:
             timestamp = _timestamp(upload, record)
             seed = submission_seed(self._secret, chosen.notebook)
             record.key = grading_key(chosen.notebook, seed, self.conditions, timestamp)
-            self._keep_copy(record.student, chosen.original, timestamp)
+            self._keep_copy(record.student, chosen.original, upload.receipt)
             if self._carry_over(record):
                 self.tally.unchanged += 1
                 advance()
@@ -156,17 +160,18 @@ class Grader:
         self.book.save_scores(record.student, outcome, timestamp)
         path = self.data.notebook(record.student, self.module)
         write_whole(path, json.dumps(outcome, indent=1))
-        _write_timestamp(path.parent, timestamp)
+        self.data.copy_receipt("autograded", record.student, self.module)
         self.records.save(with_results(record, marks(outcome)))
         self.tally.ran += 1
 
-    def _keep_copy(self, student: str, original: bytes, timestamp: datetime | None) -> None:
+    def _keep_copy(self, student: str, original: bytes, receipt: dict[str, bytes]) -> None:
         """Formgrader lists what is in submitted/. What `nbgrader collect` put there stays."""
         folder = self.data.step("submitted", student, self.module)
         if self._copies and ((folder / COPY_MARK).exists() or not any(folder.glob("[!.]*"))):
             write_whole(folder / COPY_MARK, "")
             write_whole(folder / f"{self.module}.ipynb", original)
-            _write_timestamp(folder, timestamp)
+            for name, content in receipt.items():
+                write_whole(folder / name, content)
 
     def _remove_copy(self, student: str) -> None:
         folder = self.data.step("submitted", student, self.module)
@@ -201,16 +206,9 @@ def _identify(upload: Upload, roster: Roster | None, before: Person | None) -> E
 
 
 def _timestamp(upload: Upload, record: Record) -> datetime | None:
-    if upload.timestamp:
+    if TIMESTAMP in upload.receipt:
         with suppress(ValueError, OverflowError):
-            parsed: datetime = parse_utc(upload.timestamp.head().decode().strip())
+            parsed: datetime = parse_utc(upload.receipt[TIMESTAMP].decode().strip())
             return parsed
         record.review.append("Its timestamp.txt cannot be read, so lateness is unknown.")
     return None
-
-
-def _write_timestamp(folder: Path, timestamp: datetime | None) -> None:
-    if timestamp:
-        write_whole(folder / "timestamp.txt", f"{timestamp:%Y-%m-%d %H:%M:%S.%f} UTC")
-    else:
-        (folder / "timestamp.txt").unlink(missing_ok=True)

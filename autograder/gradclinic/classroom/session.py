@@ -61,6 +61,7 @@ def grade_class(request: Request) -> Summary:
         config = _load_config(course, request.data)
         settings = Grading(config=config)
         data, conditions = settings.folder, _conditions(request, settings)
+        batch.uploads = [u for u in batch.uploads if not _is_data(request.source / u.id, data.root)]
         workers = stack.enter_context(closing(_workers(request, course, settings, conditions)))
 
         # Importing nbgrader takes as long as the kernels need to warm up, so it comes second.
@@ -86,6 +87,11 @@ def grade_class(request: Request) -> Summary:
         summary = publish(book, assignment, warnings + batch.strays)
     _conclude(summary, grader.tally, data)
     return summary
+
+
+def _is_data(folder: Path, data: Path) -> bool:
+    """The data folder may lie among the students' folders, and is no student."""
+    return data.resolve() == folder.resolve()
 
 
 def _load_config(course: Course, data: Path | None) -> Config:

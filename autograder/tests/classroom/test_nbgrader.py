@@ -3,6 +3,7 @@
 import codecs
 import copy
 import os
+import shutil
 import subprocess
 import sys
 
@@ -60,6 +61,23 @@ def test_from_release_to_export(course):
     assert kit.scores(data, row["student_id"]) == [10, 0, 10]
     assert "episode_update: not yet" in kit.feedback(data, row["student_id"])
     assert not list(data.rglob("*.py"))
+
+    # The other way from a collected submission to its student, with a due date this time.
+    with kit.gradebook(data) as book:
+        book.update_or_create_assignment(MODULE, duedate="2001-01-01 00:00:00 UTC")
+    with open(course.root / "nbgrader_config.py", "a") as config:
+        config.write("c.LateSubmissionPlugin.penalty_method = 'zero'\n")
+    shutil.rmtree(data / "feedback")
+    kit.finish(kit.start_grader(data / "submitted", data, cwd=course.root))
+    [late] = kit.read_csv(data / "grades.csv")
+    assert (late["score"], late["raw_score"], late["timestamp"]) == (
+        "0.0",
+        "20.0",
+        row["timestamp"],
+    )
+    nbgrader(course, "release_feedback", MODULE)
+    [released] = data.glob("exchange/*/feedback/*.html")
+    assert released.read_text("utf-8") == kit.feedback(data, row["student"])
 
 
 def test_autograde_gains_repair_limits_and_isolation(course):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from gradclinic.checks import exercise_names
 from gradclinic.classroom import limits
 from gradclinic.classroom.execution import Notebook, Ungradable, marks
+from gradclinic.classroom.folders import RECEIPT
 
 from .assignment import Assignment
 from .files import ZIP_ERRORS, File, zip_files
@@ -89,7 +90,7 @@ class _Search:
         if any(file.is_litter for file in files):
             self.notes.append("Ignored checkpoints and system litter.")
         for file in files:
-            if file.is_litter or file.name == "timestamp.txt":
+            if file.is_litter or file.name in RECEIPT:
                 continue
             named = re.search(r"\.ipynb\b", file.name.lower())
             if file.name.lower().endswith(".zip") and not nested:

@@ -15,6 +15,7 @@ from gradclinic.runner.answer_file import plain_python
 
 _UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 _DEFINITION = re.compile(r"^(?:def|class)\s+(\w+)", re.M)
+_LONG_GAP = re.compile(r"\s{1000,}")  # the search for magics would take hours on one
 _ALWAYS_THERE = frozenset({*dir(builtins), "torch", "gradclinic", "display", "get_ipython"})
 
 
@@ -30,7 +31,7 @@ class Code:
 def read_code(source: str) -> Code:
     try:
         with warnings.catch_warnings(action="ignore"):
-            python = plain_python(source)
+            python = plain_python(_LONG_GAP.sub(" ", source))
             tree = ast.parse(python)
             table = symtable.symtable(python, "cell", "exec")
         statements = tuple(_digest(ast.dump(statement)) for statement in tree.body)

@@ -98,6 +98,11 @@ def zip_files(archive: zipfile.ZipFile) -> Iterator[File]:
         yield File(parts, entry.file_size, partial(archive.open, entry), refusal)
 
 
+def zip_folders(archive: zipfile.ZipFile) -> list[tuple[str, ...]]:
+    names = [_entry_name(entry) for entry in archive.infolist() if entry.is_dir()]
+    return [tuple(name.rstrip("/").split("/")) for name in names if name.strip("/")]
+
+
 def folder_files(folder: Path, parts: tuple[str, ...] = ()) -> Iterator[File]:
     """Links are listed and not followed: one could point at the solutions."""
     for parent, folders, names in os.walk(folder):

@@ -40,7 +40,7 @@ def rebuild(saved: SavedNotebook, assignment: Assignment) -> Rebuilt:
         found.notes.append(f"Ran {added} added {'cell' if added == 1 else 'cells'}.")
     starters = [task.starter for task in assignment.tasks]
     if uses := suspicious_uses([w.code for w in own if w.code], starters):
-        found.review.append(f"Touches the checker, or could: it uses {', '.join(uses)}.")
+        found.review.append(f"Touches the checker, or could: {', '.join(uses)}.")
 
     notebook: Notebook = copy.deepcopy(
         assignment.notebook | {"cells": _cells(order, assignment) + extras}
@@ -61,7 +61,8 @@ def _borrow_from_lesson(found: Sorted, answers: Iterable[Work]) -> None:
     wanted = {name for work in _closure(answers, found.work) for name in work.uses} - bound
     if not wanted or not found.lesson_code:
         return
-    offered = [d for source in found.lesson_code for d in definitions(read_code(source))]
+    sources = [source for source in found.lesson_code if len(source) < limits.CELL_CHARACTERS]
+    offered = [code for source in sources for code in definitions(read_code(source))]
     pieces = [Work(SavedCell("code", code.source), code, -1) for code in offered]
     providers = {name: piece for piece in pieces for name in piece.binds}
     first = [providers[name] for name in sorted(wanted) if name in providers]

@@ -128,7 +128,7 @@ def _decode(raw: bytes) -> str:
     western = raw.decode("cp1252", errors="replace")
     if not re.search(r"[^\0-\x7f]{3}|\ufffd", western):  # accents come alone or in pairs
         return western
-    usual = ["cp1251", "cp932", "gb18030", "cp949", "big5", "cp1250", "cp1253", "cp1255", "cp1256"]
+    usual = ["cp1251", "cp932", "gb18030", "cp949", "big5", "cp1253", "cp1255", "cp1256"]
     guess = from_bytes(raw, cp_isolation=usual).best()
     return str(guess) if guess else western
 
@@ -147,13 +147,19 @@ def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
     rows = enumerate(_reader(text, best[1]), 1)
     header = next([*map(_letters, row)] for line, row in rows if line > best[2])
     for line, row in rows:
-        values = [" ".join(value.split()) for value in row]
+        values = [_tidy(value) for value in row]
         if any(values[len(header) :]):
             raise ValueError(
                 f"line {line} has more values than the header: quote names with commas"
             )
         if [*map(_letters, values)] != header:
             yield line, dict.fromkeys(header, "") | dict(zip(header, values, strict=False))
+
+
+def _tidy(value: str) -> str:
+    """Without stray spaces or marks, and with 12 where a spreadsheet has written 12.0."""
+    value = " ".join(re.sub(r"[\0-\x1f\u200b\ufeff]|^```\w*$", " ", value).split())
+    return re.sub(r"^(\d+)[.,]0$", r"\1", value)
 
 
 def _reader(text: str, separator: str) -> Iterator[list[str]]:

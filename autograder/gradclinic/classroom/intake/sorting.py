@@ -20,7 +20,7 @@ _INSTALL = re.compile(
     re.M,
 )
 _VERB = re.compile(r"gradclinic\.(check|hint|progress)")
-_CHECKED = re.compile(r"""gradclinic\.check\(\s*["'](\w+)["']""")
+_CHECKED = re.compile(r"""gradclinic\.check\(\s*["'](\w+)["'](?:,\s*(\w+)\s*[,)])?""")
 
 
 @dataclass(eq=False)
@@ -51,22 +51,29 @@ class Sorted:
     review: list[str] = field(default_factory=list)
 
 
-def checked_exercises(cell: SavedCell) -> list[str]:
-    return _CHECKED.findall(cell.source) if cell.kind == "code" else []
+def checked_exercises(cell: SavedCell) -> dict[str, str]:
+    """Each with the name of the function that the cell checks."""
+    return dict(_CHECKED.findall(cell.source)) if cell.kind == "code" else {}
 
 
 def sort_cells(cells: list[SavedCell], assignment: Assignment) -> Sorted:
     found = Sorted()
     tasks = {task.name: task for task in assignment.tasks}
     has_lesson = any(assignment.has_lesson_text(c) for c in cells if c.kind == "markdown")
-    size, in_exercises = 0, False
+    size, prose, in_exercises = 0, 0, False
     for place, cell in enumerate(cells):
         task = tasks.get(cell.grade_id) or tasks.get(cell.id)
         if task and _is_code_as_text(cell, task):
             found.notes.append(f"{task.name}: its cell had become text, and was run as code.")
             cell = replace(cell, kind="code")
-        for name in checked_exercises(cell):
-            found.checks.setdefault(name, []).append(place)
+        for name, function in checked_exercises(cell).items():
+            if name in tasks and function not in ("", tasks[name].function):
+                graded = tasks[name].function
+                found.review.append(
+                    f"{name}: they checked {function[:80]}, and {graded} was graded."
+                )
+            else:
+                found.checks.setdefault(name, []).append(place)
         # A student may answer with a function from the lesson, word for word.
         defines = any(f"def {each.function}(" in cell.source for each in assignment.tasks)
         may_answer = cell.kind == "code" and bool(task or (in_exercises and defines))
@@ -77,7 +84,8 @@ def sort_cells(cells: list[SavedCell], assignment: Assignment) -> Sorted:
         elif assignment.has_lesson_text(cell) and not may_answer:
             found.lesson_code += [cell.source] if cell.kind == "code" else []
         elif cell.kind != "code":
-            found.work.append(Work(cell, None, place))
+            prose += len(cell.source)
+            found.work += [Work(cell, None, place)] if prose <= limits.CODE_CHARACTERS else []
         else:
             if (size := size + len(cell.source)) > limits.CODE_CHARACTERS:
                 most = limits.CODE_CHARACTERS

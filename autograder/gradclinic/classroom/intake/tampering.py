@@ -15,8 +15,10 @@ _SUSPICIOUS = re.compile(
     r"|inspect\.(stack|currentframe|getouterframes)\b|gc\.get_(objects|referrers)\b"
     r"|importlib\.reload\b"
 )
-_ATTRIBUTES = {"f_back", "f_globals", "f_locals", "tb_frame", "__globals__", "__subclasses__"}
-_HOOK_TABLES = re.compile(r"_(global_)?optimizer_(step_)?(pre|post)_hooks")
+_INSIDES = re.compile(
+    r"f_(back|globals|locals)|tb_frame|__(globals|subclasses)__"
+    r"|_(global_)?optimizer_(step_)?(pre|post)_hooks"
+)
 _IN_TEXT = re.compile(
     r"GRADCLINIC_(SEED|TIMEOUT)|gradclinic[./](runner|checks|student|classroom|_course)"
 )
@@ -32,48 +34,46 @@ def suspicious_uses(work: Iterable[Code], starters: Iterable[Code]) -> list[str]
 
 def _uses(cells: list[Code]) -> Iterator[str]:
     nodes = [node for code in cells if code.tree for node in ast.walk(code.tree)]
-    aliases = dict(pair for node in nodes for pair in _imports(node))
+    modules = {name: name for name in ("gradclinic", "torch")}
+    modules |= dict(pair for node in nodes for pair in _imports(node))
     for node in nodes:
-        if isinstance(node, ast.Attribute | ast.Name):
-            name = _dotted(node, aliases)
-            if (match := _SUSPICIOUS.match(name)) and (
-                name != getattr(node, "id", "") or name in aliases
-            ):
-                yield match[0]
-            if isinstance(node, ast.Attribute):
-                if node.attr in _ATTRIBUTES or _HOOK_TABLES.fullmatch(node.attr):
-                    yield node.attr
-                if not isinstance(node.ctx, ast.Load) and _PROTECTED.match(name):
-                    yield f"an assignment to {name[:80]}"
-            elif node.id == "gradclinic" and not isinstance(node.ctx, ast.Load):
-                yield "an assignment to gradclinic"
-        elif isinstance(node, ast.Call) and node.args:
-            changes = _dotted(node.func, aliases) in ("setattr", "delattr", "vars")
-            if changes and (match := _PROTECTED.match(_dotted(node.args[0], aliases))):
-                yield f"an assignment to {match[0]}"
-        elif isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == "gradclinic":
-            yield "an assignment to gradclinic"
-        elif isinstance(node, ast.Constant) and (
-            match := _IN_TEXT.search(str(node.value)[:10_000])
-        ):
+        names = [_dotted(node, modules)]
+        names += [name for _, name in _imports(node) if name.startswith("gradclinic.")]
+        yield from (match[0] for name in names if (match := _SUSPICIOUS.match(name)))
+        if isinstance(node, ast.Attribute) and _INSIDES.fullmatch(node.attr):
+            yield node.attr
+        elif isinstance(node, ast.Constant) and (match := _IN_TEXT.search(str(node.value))):
             yield match[0]
-        for _, imported in _imports(node):
-            if imported.startswith("gradclinic.") and (match := _SUSPICIOUS.match(imported)):
-                yield match[0]
+        elif _PROTECTED.match(target := _assigned(node, modules)):
+            yield f"an assignment to {target[:80]}"
+
+
+def _assigned(node: ast.AST, modules: dict[str, str]) -> str:
+    if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
+        return _dotted(node, modules)
+    if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("setattr", "delattr"):
+        return _dotted(node.args[0], modules) if node.args else ""
+    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+        return node.id if node.id == "gradclinic" else ""
+    return "gradclinic" if isinstance(node, ast.ClassDef) and node.name == "gradclinic" else ""
 
 
 def _imports(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """Each name that it binds, with what the name stands for."""
     if isinstance(node, ast.Import):
-        yield from ((alias.asname or alias.name, alias.name) for alias in node.names)
+        for alias in node.names:
+            package = alias.name.partition(".")[0]
+            yield from ((package, package), (alias.asname or alias.name, alias.name))
     elif isinstance(node, ast.ImportFrom):
         yield from ((a.asname or a.name, f"{node.module}.{a.name}") for a in node.names)
 
 
-def _dotted(node: ast.AST, aliases: dict[str, str]) -> str:
+def _dotted(node: ast.AST, modules: dict[str, str]) -> str:
+    """The full name of something imported, or nothing."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
         node = node.value
-    if not isinstance(node, ast.Name):
+    if not (isinstance(node, ast.Name) and node.id in modules):
         return ""
-    return ".".join([aliases.get(node.id, node.id), *reversed(parts)])
+    return ".".join([modules[node.id], *reversed(parts)])

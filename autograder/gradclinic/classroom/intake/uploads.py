@@ -11,9 +11,10 @@ from itertools import islice
 from pathlib import Path
 
 from gradclinic.classroom import limits
+from gradclinic.classroom.folders import RECEIPT
 from gradclinic.classroom.outputs import clean
 
-from .files import ZIP_ERRORS, File, disk_file, folder_files, zip_files
+from .files import ZIP_ERRORS, File, disk_file, folder_files, zip_files, zip_folders
 
 CANVAS, MOODLE, FOLDER = "canvas", "moodle", "folder"
 
@@ -35,7 +36,7 @@ class Upload:
     name: str = ""
     files: list[File] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    timestamp: File | None = None  # the one that `nbgrader collect` writes
+    receipt: dict[str, bytes] = field(default_factory=dict)  # from `nbgrader submit`
     canvas_numbers: dict[int, int] = field(default_factory=dict)  # of each file, by its place
 
 
@@ -57,7 +58,8 @@ def open_batch(source: Path, module: str) -> Iterator[Batch]:
             names = [clean(folder.name) for folder in folders]
         else:
             archive = stack.enter_context(_open_zip(source))
-            files, names = _unwrapped(list(zip_files(archive)), module), []
+            files, wrappers = _unwrapped(list(zip_files(archive)), module)
+            names = [p[-1] for p in zip_folders(archive) if p[:-1] == wrappers and p[-1] != ".."]
         batch = _group(files, names, module)
         if not batch.uploads:
             raise ValueError(
@@ -86,12 +88,13 @@ def _open_zip(source: Path) -> zipfile.ZipFile:
     return archive
 
 
-def _unwrapped(files: list[File], module: str) -> list[File]:
-    """Without the folder around everything that zipping a folder adds."""
+def _unwrapped(files: list[File], module: str) -> tuple[list[File], tuple[str, ...]]:
+    """Without the folders around everything that zipping a folder adds, and those folders."""
+    wrappers: tuple[str, ...] = ()
     while True:
         paths = [file.parts for file in files if not file.is_litter and not file.refusal]
         if len({parts[0] for parts in paths}) != 1 or _MOODLE.fullmatch(paths[0][0]):
-            return files
+            return files, wrappers
         wrapper, inside = paths[0][0], [parts[1:] for parts in paths if len(parts) > 1]
         students = {
             parts[0]
@@ -102,7 +105,8 @@ def _unwrapped(files: list[File], module: str) -> list[File]:
             len(p) == 1 and p[0].endswith(".ipynb") and p[0] not in students for p in inside
         )
         if not students or students & {module, "exercises"} or (own_notebook and len(students) < 2):
-            return files  # it is one student's folder
+            return files, wrappers  # it is one student's folder
+        wrappers += (wrapper,)
         files = [
             replace(f, parts=f.parts[1:]) if f.parts[0] == wrapper and f.parts[1:] else f
             for f in files
@@ -166,9 +170,8 @@ def _keep_latest(upload: Upload) -> None:
 def _keep_assignment(upload: Upload, module: str) -> None:
     """In nbgrader's own layout, a student's folder has a folder for each assignment."""
     paths = [file.parts for file in upload.files if not file.is_litter]
-    by_assignment = all(len(parts) > 1 and _MODULE.fullmatch(parts[0]) for parts in paths)
-    if by_assignment and any(parts[0] == module for parts in paths):
-        upload.files = [file for file in upload.files if file.parts[0] == module]
+    if all(len(parts) > 1 and _MODULE.fullmatch(parts[0]) for parts in paths):
+        upload.files = [file for file in upload.files if file.parts[0][:3] == module[:3]]
     for file in upload.files:
-        if file.parts == (module, "timestamp.txt"):
-            upload.timestamp = file
+        if file.parts[:-1] == (module,) and file.name in RECEIPT:
+            upload.receipt[file.name] = file.head()

@@ -59,6 +59,9 @@ class Kernel:
         self._launcher.require_open()
         raise KernelLost(self._watchdog.reason, self._watchdog.timed_out)
 
+    def slowdown(self) -> float:
+        return self._watchdog.slowdown()
+
     def close(self) -> None:
         self._watchdog.stop()
         self._launcher.end(self._process)

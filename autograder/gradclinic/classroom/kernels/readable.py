@@ -17,7 +17,7 @@ _PACKAGED_COURSE = "_course"  # a wheel carries the solutions here
 _IN_A_PREFIX = ("bin", "lib", "lib64", "pyvenv.cfg", "share/fonts", "share/zoneinfo")
 _SYSTEM = (
     *("/etc/ld.so.cache", "/etc/alternatives", "/etc/localtime", "/etc/fonts"),
-    *("/etc/nsswitch.conf", "/etc/passwd", "/etc/group", "/etc/os-release", "/etc/mime.types"),
+    *("/etc/os-release", "/etc/mime.types"),
     *("/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/sys/devices/system"),
     *("/dev/zero", "/dev/random", "/dev/urandom"),
 )

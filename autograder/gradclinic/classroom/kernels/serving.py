@@ -9,19 +9,22 @@ import random
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import IO, Any
 
 import numpy as np
+import psutil
 import torch
 
 import gradclinic
 from gradclinic.checks import all_exercises, find_exercise
+from gradclinic.classroom import limits
 from gradclinic.diagnosis.magic import register_magic
 from gradclinic.runner.mistakes import Diagnosis, Mistake
 from gradclinic.runner.result import Result
 from gradclinic.runner.session import failed_before_checks, run_checks
-from gradclinic.runner.settings import choose_settings
+from gradclinic.runner.settings import Settings, choose_settings
 
 from .integrity import Snapshot
 from .isolation import confine
@@ -66,6 +69,7 @@ class Server:
             return {"refusal": str(error)}
         if device != "cpu":
             _train_a_little(self.settings.device)  # CUDA's start-up is not the student's time
+        self.crowded_at = _private_bytes() + 0.8 * memory_mb * limits.MB
         tempfile.tempdir = scratch
         sys.path.insert(0, scratch)
         sys.dont_write_bytecode = True
@@ -82,30 +86,34 @@ class Server:
         error = self.shell.run(source, number)
         return {
             "outputs": OUTPUTS.take(),
-            "out_of_memory": error is not None and _is_out_of_memory(repr(error)),
+            "out_of_memory": self._is_crowded() or _is_out_of_memory(repr(error)),
             "left_threads": bool(_threads() - before),
         }
 
-    def check(self, exercise: str, function: str) -> dict[str, Any]:
+    def check(self, exercise: str, function: str, seconds: float) -> dict[str, Any]:
         """What the check cell does, through names that a notebook has not rebound."""
         before = _threads()
-        result = self._result(exercise, function)
+        result = self._result(exercise, function, replace(self.settings, time_limit=seconds))
         OUTPUTS.take()
         checks = tuple(replace(check, gradients=None) for check in result.checks)
         return {
             "result": asdict(replace(result, checks=checks)),
             "replaced": self.snapshot.changes()[:5],
-            "out_of_memory": any(_is_out_of_memory(check.message) for check in checks),
+            "out_of_memory": self._is_crowded() or _is_out_of_memory(str(result)),
             "left_threads": bool(_threads() - before),
         }
 
-    def _result(self, name: str, function: str) -> Result:
+    def _is_crowded(self) -> bool:
+        """Whether so much memory is held that a later check could fail for want of it."""
+        return self.settings.device.type == "cpu" and _private_bytes() > self.crowded_at
+
+    def _result(self, name: str, function: str, settings: Settings) -> Result:
         exercise = find_exercise(name)
         if function not in self.shell.user_ns:
             mistake = Mistake(Diagnosis.MISSING_ANSWER, f"`{function}` is not defined.")
             return failed_before_checks(exercise, mistake)
         try:
-            return run_checks(exercise, self.shell.user_ns[function], self.settings)
+            return run_checks(exercise, self.shell.user_ns[function], settings)
         except KeyboardInterrupt:  # raised by the answer: no terminal reaches a kernel
             mistake = Mistake(Diagnosis.EXITED, "Your function raised KeyboardInterrupt.")
             return failed_before_checks(exercise, mistake)
@@ -129,6 +137,13 @@ def _train_a_little(device: torch.device) -> None:
     for kind in (torch.optim.SGD, torch.optim.Adam):
         layer(layer.weight).tanh().sum().backward()
         kind(layer.parameters(), lr=0.1).step()
+
+
+def _private_bytes() -> int:
+    with suppress(psutil.Error):  # a cell's forked child may not look
+        memory = psutil.Process().memory_info()
+        return int(getattr(memory, "data", memory.rss))
+    return 0
 
 
 def _threads() -> set[threading.Thread]:

@@ -38,6 +38,14 @@ class Watchdog:
     def limit_memory(self, more_mb: int) -> None:
         self._most_memory = _memory(self._group()) + more_mb * limits.MB
 
+    def slowdown(self) -> float:
+        """How many times longer the latest request took for waiting on a busy machine."""
+        if self._deadline is None:
+            return 1.0
+        _, started, queued = self._deadline
+        elapsed = time.monotonic() - started
+        return elapsed / max(elapsed - (self._queued_seconds() - queued), elapsed / _MOST_PATIENCE)
+
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join()

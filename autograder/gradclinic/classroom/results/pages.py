@@ -45,11 +45,8 @@ def write_feedback(data: DataFolder, assignment: Assignment, row: Row) -> None:
     page = _TEMPLATES.get_template("feedback.html").render(
         module=module, row=row, exercises=exercises
     )
-    path = data.feedback(student, module)
-    write_whole(path, page)
-    # `nbgrader release_feedback` matches a page with its submission by this file.
-    if (stamp := graded.with_name("timestamp.txt")).exists():
-        write_whole(path.with_name(stamp.name), stamp.read_bytes())
+    write_whole(data.feedback(student, module), page)
+    data.copy_receipt("feedback", student, module)
 
 
 def _exercise(task: Task, row: Row, cells: list[Any]) -> dict[str, Any]:
