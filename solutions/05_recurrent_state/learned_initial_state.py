@@ -236,3 +236,70 @@ def train_with_learned_start(model, optimizer, loss_fn, chunks):
         losses.append(loss.item())
         hidden = model.h0.expand(n_slots, -1)
     return losses
+
+
+# %% only_the_first_start_mended tags=["wrong"] diagnosis="cut-too-short"
+import torch
+
+
+def train_with_learned_start(model, optimizer, loss_fn, chunks):
+    hidden = model.h0.expand(chunks[0][0].shape[1], -1)
+    losses = []
+    for x, y, dones in chunks:
+        outputs = []
+        for x_t, done in zip(x, dones):
+            output, hidden = model(x_t, hidden)
+            outputs.append(output)
+            hidden = torch.where(done[:, None], model.h0.detach(), hidden)
+        loss = loss_fn(torch.stack(outputs), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        hidden = hidden.detach()
+    return losses
+
+
+# %% cut_and_reset_before_the_step tags=["wrong"] diagnosis="stale-value"
+import torch
+
+
+def train_with_learned_start(model, optimizer, loss_fn, chunks):
+    hidden = model.h0.expand(chunks[0][0].shape[1], -1)
+    losses = []
+    for x, y, dones in chunks:
+        outputs = []
+        for x_t, done in zip(x, dones):
+            output, hidden = model(x_t, hidden)
+            outputs.append(output)
+            if len(outputs) == len(x):
+                hidden = hidden.detach()
+            hidden = torch.where(done[:, None], model.h0, hidden)
+        loss = loss_fn(torch.stack(outputs), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+# %% reset_one_time_step_early tags=["wrong"] diagnosis="wrong-state"
+import torch
+
+
+def train_with_learned_start(model, optimizer, loss_fn, chunks):
+    hidden = model.h0.expand(chunks[0][0].shape[1], -1)
+    losses = []
+    for x, y, dones in chunks:
+        outputs = []
+        for x_t, done in zip(x, dones):
+            hidden = torch.where(done[:, None], model.h0, hidden)
+            output, hidden = model(x_t, hidden)
+            outputs.append(output)
+        loss = loss_fn(torch.stack(outputs), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        hidden = hidden.detach()
+    return losses

@@ -169,3 +169,21 @@ def train_truncated(model, optimizer, loss_fn, chunks):
         optimizer.step()
         losses.append(loss.item())
     return losses
+
+
+# %% state_computed_again_after_the_step tags=["wrong"] diagnosis="wrong-state"
+import torch
+
+
+def train_truncated(model, optimizer, loss_fn, chunks):
+    state = None
+    losses = []
+    for x, y in chunks:
+        loss = loss_fn(model(x, state)[0], y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        with torch.no_grad():
+            _, state = model(x, state)
+    return losses

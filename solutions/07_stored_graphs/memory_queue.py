@@ -252,3 +252,20 @@ def train_contrastive(encoder, optimizer, loss_fn, queue, batches):
         queue[oldest : oldest + len(keys)] = encoder(second_view).detach()
         oldest = (oldest + len(keys)) % len(queue)
     return losses
+
+
+# %% nothing_leaves_the_queue tags=["wrong"] diagnosis="wrong-state"
+import torch
+
+
+def train_contrastive(encoder, optimizer, loss_fn, queue, batches):
+    losses = []
+    for first_view, second_view in batches:
+        keys = encoder(second_view).detach()
+        loss = loss_fn(encoder(first_view), keys, queue)
+        queue = torch.cat([queue, keys])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses

@@ -17,7 +17,7 @@
 # episode, and then batches from the whole buffer. The function must:
 #
 # - make **one update for each draw that is not empty**, on `critic.loss(codes, returns)` for
-#   exactly the episodes drawn;
+#   exactly the episodes drawn, each as often as it is drawn;
 # - train **the encoder and the head** on all of those, with the gradient at the weights of that
 #   moment;
 # - return a list with each update's loss, from just before its step, as a Python float.
@@ -222,6 +222,23 @@ def train_with_replay(critic, optimizer, episodes, draws):
         loss = critic.loss(codes, returns)
         optimizer.zero_grad()
         loss.backward(retain_graph=True)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+# %% repeats_dropped tags=["wrong"] diagnosis="wrong-sample"
+import torch
+
+
+def train_with_replay(critic, optimizer, episodes, draws):
+    losses = []
+    for drawn in filter(None, draws):
+        codes = {position: critic.encode(episodes[position][0]) for position in drawn}
+        returns = torch.stack([episodes[position][1] for position in codes])
+        loss = critic.loss(torch.stack(list(codes.values())), returns)
+        optimizer.zero_grad()
+        loss.backward()
         optimizer.step()
         losses.append(loss.item())
     return losses

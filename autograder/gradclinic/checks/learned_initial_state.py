@@ -73,6 +73,10 @@ EXERCISE = Exercise(
 )
 
 
+def detached_h0(model: Tagger) -> Tensor:
+    return model.h0.detach()
+
+
 def chunk_loss(
     run: Run,
     start: Callable[[Tagger], Tensor] = attrgetter("h0"),
@@ -81,9 +85,14 @@ def chunk_loss(
     between: Callable[[Tensor], Tensor] = lambda hidden: hidden,
     resets: bool = True,
     reset_again: bool = True,
-    first_start: Callable[[Tensor], Tensor] = lambda hidden: hidden,
+    first_start: Callable[[Tagger], Tensor] | None = None,
+    old_values: bool = False,
+    early: bool = False,
 ) -> Segment:
-    """Without `reset_again`, a slot that ended with the last chunk keeps the `h0` of then."""
+    """Without `reset_again`, a slot that ended with the last chunk keeps the `h0` of then.
+
+    With `old_values` it keeps those numbers too, but has a path to `h0`.
+    """
     _, _, loss_fn, chunks = run.reference.calls[0]
 
     def segment(model: Tagger, state: Tensor | None, index: int) -> tuple[Tensor, Tensor]:
@@ -92,14 +101,16 @@ def chunk_loss(
 
         x, y, dones = chunks[index]
         if state is None:
-            hidden = first_start(start(model).expand(x.shape[1], -1))
+            hidden = (first_start or start)(model).expand(x.shape[1], -1)
         else:
             hidden = reset(carry(state), chunks[index - 1][2][-1]) if reset_again else carry(state)
+            if old_values:
+                hidden = hidden + (state - hidden).detach()
         outputs = []
         for x_t, done in zip(x, dones, strict=True):
-            output, hidden = model(x_t, hidden)
+            output, hidden = model(x_t, reset(hidden, done) if early else hidden)
             outputs.append(output)
-            hidden = reset(between(hidden), done)
+            hidden = hidden if early else reset(between(hidden), done)
         return loss_fn(torch.stack(outputs), y), hidden
 
     return segment
@@ -110,7 +121,7 @@ def variations(run: Run) -> Iterator[Variation]:
         Diagnosis.NO_GRADIENT,
         "No gradient reached `h0`. Its values get into the state, but not along a path that "
         "autograd has recorded.",
-        chunk_loss(run, lambda model: model.h0.detach()),
+        chunk_loss(run, detached_h0),
     )
     yield Variation(
         Diagnosis.WRONG_STATE,
@@ -121,13 +132,31 @@ def variations(run: Run) -> Iterator[Variation]:
         Diagnosis.CUT_TOO_SHORT,
         "Some sequences teach `h0`, but the very first one of each slot does not: its path to "
         "`h0` is cut before the first time step.",
-        chunk_loss(run, first_start=Tensor.detach),
+        chunk_loss(run, first_start=detached_h0),
     )
     yield Variation(
         Diagnosis.CUT_TOO_SHORT,
         "Some sequences teach `h0`, but not those that begin on a chunk's first time step. They "
         "start from the values that `h0` had before the last update, with no path back to it.",
         chunk_loss(run, reset_again=False),
+    )
+    yield Variation(
+        Diagnosis.CUT_TOO_SHORT,
+        "The very first sequence of each slot teaches `h0`, but the later ones do not: a reset "
+        "takes the values of `h0`, with no path back to it.",
+        chunk_loss(run, detached_h0, first_start=attrgetter("h0")),
+    )
+    yield Variation(
+        Diagnosis.STALE_VALUE,
+        "The sequences that begin on a chunk's first time step do teach `h0`, but they start from "
+        "the values that it had before the last step.",
+        chunk_loss(run, old_values=True),
+    )
+    yield Variation(
+        Diagnosis.WRONG_STATE,
+        "It matches resets that come one time step too early. `dones` marks the last time step "
+        "of a sequence, which still needs that sequence's state.",
+        chunk_loss(run, reset_again=False, early=True),
     )
     yield Variation(
         Diagnosis.CUT_TOO_SHORT,

@@ -107,6 +107,18 @@ def batch_loss(
     return segment
 
 
+def with_a_growing_queue(run: Run) -> Segment:
+    _, _, _, first_queue, batches = run.reference.calls[0]
+
+    def segment(encoder: nn.Module, queue: Tensor | None, index: int) -> tuple[Tensor, Tensor]:
+        negatives = first_queue if queue is None else queue
+        queries, keys = map(encoder, batches[index])
+        keys = keys.detach()
+        return contrastive_loss(queries, keys, negatives), torch.cat([negatives, keys])
+
+    return segment
+
+
 def variations(run: Run) -> Iterator[Variation]:
     yield Variation(
         Diagnosis.SILENT_MUTATION,
@@ -139,6 +151,12 @@ def variations(run: Run) -> Iterator[Variation]:
             "the oldest, and at the start the oldest are the first.",
             batch_loss(run, place=place),
         )
+    yield Variation(
+        Diagnosis.WRONG_STATE,
+        "It matches a queue that grows with every batch. Its length is fixed: as many of the "
+        "oldest keys leave as new ones come.",
+        with_a_growing_queue(run),
+    )
     yield Variation(
         Diagnosis.WRONG_OBJECTIVE,
         "It matches a gradient that also flows through the keys. Only the queries should pass "

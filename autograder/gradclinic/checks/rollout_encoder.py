@@ -42,7 +42,8 @@ def sampler_draws(draw: Draw) -> list[list[int]]:
     # The first old rollout was never trained on, so its graph is stale and not freed.
     draws.append([len(draws), draw.rng.randrange(filling)])
     draws.append(draw.rng.sample(range(len(draws)), 3))  # without the newest
-    draws.append([*draw.rng.sample(draws[-1], 2), len(draws)])  # two of them once more
+    once, twice = draw.rng.sample(draws[-1], 2)  # two of them again, with replacement
+    draws.append([twice, once, len(draws), twice])
     return draws
 
 
@@ -146,6 +147,13 @@ def suspects(run: Run, step: Step) -> Iterator[Suspect]:
             f"It matches an update on only the newest of the buffer, where the sampler drew "
             f"positions {drawn}. That avoids the old entries by giving up replay.",
             run.gradient_of(fresh_loss(run, step, range(newest + 1 - count, newest + 1))),
+        )
+    if len(set(drawn)) < len(drawn):
+        yield Suspect(
+            Diagnosis.WRONG_SAMPLE,
+            f"It matches a batch with each episode once, where the sampler drew positions {drawn}. "
+            "An episode counts as often as it is drawn.",
+            run.gradient_of(fresh_loss(run, step, sorted(set(drawn)))),
         )
     yield Suspect(
         Diagnosis.MIXED_WEIGHTS,

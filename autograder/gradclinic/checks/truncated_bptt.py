@@ -92,6 +92,18 @@ def chunk_loss(
     return segment
 
 
+def recomputed_after_the_step(run: Run) -> Segment:
+    """Its state is the one that a chunk started from, so that the chunk can run again."""
+    chunks = run.reference.data
+
+    def segment(model: Forecaster, start: State | None, index: int) -> tuple[Tensor, State | None]:
+        if index > 0:
+            start = detached(model(chunks[index - 1][0], start)[1])
+        return chunk_loss(run)(model, start, index)[0], start
+
+    return segment
+
+
 def variations(run: Run) -> Iterator[Variation]:
     forgetting: dict[str, Callable[[State], State | None]] = {
         "a state of zeros": lambda state: None,
@@ -110,6 +122,12 @@ def variations(run: Run) -> Iterator[Variation]:
         "It matches a backward pass that stops after one time step. Within a chunk, the gradient "
         "has to flow back through the state, or the model cannot learn what to remember.",
         chunk_loss(run, cut_every_step=True),
+    )
+    yield Variation(
+        Diagnosis.WRONG_STATE,
+        "It matches a state that was computed again after the step. That is a sound method, but "
+        "another one: the next chunk should start from the values that the trained pass returned.",
+        recomputed_after_the_step(run),
     )
     yield from uncut(chunk_loss(run, lambda state: state))
     yield from uncut(chunk_loss(run, lambda state: (state[0].detach(), state[1])))
