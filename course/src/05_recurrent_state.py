@@ -75,8 +75,8 @@ def train(retain_graph=False):
 train()
 
 # %% [markdown]
-# We never asked for a second backward pass through anything. Still, the message suggests
-# `retain_graph=True`, so we try it.
+# We never asked for a second backward pass through anything. The message suggests
+# `retain_graph=True`. Lesson 3 warned against that across an update, but most people try it.
 
 # %% raises="modified by an inplace operation" shows="finished chunk 1"
 train(retain_graph=True)
@@ -87,9 +87,9 @@ train(retain_graph=True)
 #
 # ## A state is two things
 #
-# A tensor that came out of a forward pass has **values**, the numbers in it. It also has a
-# **history**: its `grad_fn`, which leads to the graph of everything that it was computed from. To
-# see the history, shrink the network to one weight:
+# Like any result of a forward pass, `state` has **values** and a **history** (lesson 1). The loop
+# means to hand on the values. A tensor that is handed from one update to the next like this is a
+# **carried state**. To see what comes with it, shrink the network to one weight:
 #
 # $$h_t = w \, h_{t-1} + x_t , \qquad w = 0.5, \quad x_t = 1, \quad h_0 = 0 .$$
 #
@@ -117,7 +117,7 @@ def advance(h, steps):
 h2 = advance(torch.tensor(0.0), 2)
 h2.backward()
 h4 = advance(h2, 2)
-draw_graph({"h4": h4}, {"w": w, "h2": h2}, title="The second chunk leads back into the first")
+draw_graph({"h4": h4}, {"w": w, "h2": h2}, title="The graph of h4, after h2.backward()")
 
 # %% [markdown]
 # That explains both errors. The second backward pass does not stop at the edge of its chunk,
@@ -126,7 +126,7 @@ draw_graph({"h4": h4}, {"w": w, "h2": h2}, title="The second chunk leads back in
 # so they are **stale**. There is no good way through the old graph. The backward pass must not go
 # there.
 #
-# `detach()` gives a tensor with the same values and no history.
+# So we cut at the edge of the chunk, with `detach()`.
 
 # %% figure="detached_graph" shows="1.5 and 1.5 +history: AddBackward0 and None"
 carried = h2.detach()
@@ -175,8 +175,8 @@ for name, carry in carries.items():
 # was, and drops one term of the gradient, $w^2 d_2 = 0.25$. Resetting changes what the model
 # computes: it forgets.
 #
-# The dropped term is a real loss. Here is how strongly the last prediction of a 24-step stretch
-# depends on each input, as the backward pass sees it with and without cuts.
+# Dropping that term has a price. Here is how strongly the last prediction of 24 time steps depends
+# on each input, as the backward pass sees it with and without cuts.
 
 # %% figure="reach" shows="inputs that get a gradient: 24 without cuts, 8 with"
 model = Forecaster()
@@ -204,9 +204,9 @@ figure
 # %% [markdown]
 # Inside the last chunk the two agree. Before it, the truncated gradient is exactly zero. In this
 # untrained network the influence fades quickly anyway, so little is lost. But if a task turns on
-# something seen 20 steps ago, no chunk of 8 ever links that cause to its effect. The values may
-# still carry it, but nothing teaches the model to keep it. So make chunks longer than the delays
-# that matter.
+# something seen 20 time steps ago, no chunk of 8 ever links that cause to its effect. The values
+# may still carry it, but nothing teaches the model to keep it. So make chunks longer than the
+# delays that matter.
 #
 # Truncation is an approximation that you choose, and can state. From here on, the **true gradient**
 # of a chunk means the gradient of its loss at the current weights, with the carried values taken
@@ -214,8 +214,8 @@ figure
 #
 # ## The popular cures, measured
 #
-# The next function trains on the first chunk, carries the state over in a way of our choice, and
-# compares the second chunk's gradient with the true one.
+# The next function trains on the first chunk with `retain_graph=True`, carries the state over in a
+# way of our choice, and compares the second chunk's gradient with the true one.
 
 
 # %%
@@ -268,9 +268,9 @@ for name, cure in cures.items():
 # node, and those nodes still want their saved tensors.
 #
 # A new tensor of zeros runs, and trains a model that forgets everything at each update. The fused
-# step from the last lesson runs too, and its backward pass mixes the first chunk's activations with
-# the new weights. That is only a few percent off here, because the influence of old time steps
-# fades. But it has a second cost: the graph is never let go.
+# step of lesson 4 runs too, and its backward pass mixes the first chunk's activations with the new
+# weights. That is only a few percent off here, because the influence of old time steps fades. But
+# it has a second cost: the graph is never let go.
 
 
 # %% figure="growth"
@@ -442,7 +442,8 @@ for name, start in starts.items():
 #
 # The learning rule is REINFORCE, from the exercise `episode_update`: a fall earns -1, and makes the
 # actions that led up to it less likely. We play 64 games side by side, and update every 32 time
-# steps. The loop below is the repaired one. Only the reset is left open.
+# steps. The loop below is the repaired one. Only the reset is left open. The cells need `gymnasium`
+# and `tqdm`, and they give away most of the second exercise, so do that first.
 
 # %% tags=["slow"]
 import sys

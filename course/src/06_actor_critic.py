@@ -13,11 +13,12 @@
 # - treat goals, target networks and old probabilities as data;
 # - choose between `sample` and `rsample`.
 #
-# Two paragraphs of reinforcement learning will do. The **actor** looks at an observation and picks
-# an action. The world answers with a reward and the next observation. The actor wants a high
-# **return**, the sum of the rewards to come, but it cannot differentiate the world. So a second
-# network, the **critic**, learns to predict the return of an action: its **value**. The critic
-# *can* be differentiated, and the actor's loss is minus the value of the action that it picks.
+# Two paragraphs of reinforcement learning will do. The **actor**, or policy, looks at an
+# observation and picks an action. The world answers with a reward and the next observation. The
+# actor wants a high **return**, the sum of the rewards to come, but it cannot differentiate the
+# world. So a second network, the **critic**, learns to predict the return of an action: its
+# **value**. The critic *can* be differentiated, and the actor's loss is minus the value of the
+# action that it picks.
 #
 # The critic learns by regression on recorded actions. Its **goal** for each is the reward that was
 # seen, plus most of the value of what came next. That next value comes from the **target network**,
@@ -108,8 +109,8 @@ take_turn(agent.actor_optimizer, actor_loss)
 # ## Whose gradient reaches whom
 #
 # "The actor's loss" says which network a loss is *for*. Autograd knows only which networks it was
-# computed *from*. We can ask it: with `allow_unused=True`, `torch.autograd.grad` gives `None` for a
-# weight that the loss's graph does not hold.
+# computed *from*. We can ask it with lesson 3's `allow_unused=True`, which gives `None` for a
+# weight that the loss does not reach.
 #
 # **Predict.** Fill in a table with a column for each of the three networks, and three rows: the
 # actor's loss, the critic's loss, and the critic's loss with its `no_grad` left out.
@@ -212,10 +213,11 @@ axes.legend()
 figure
 
 # %% [markdown]
-# The old and the new gradient are opposite, and both are right. The **simultaneous** update takes
-# every gradient before any step, so its actor climbs the old critic. The **alternating** update
-# steps the critic first, and its actor climbs the new one. Each is a true gradient at one moment.
-# Only the mixed one is the slope of neither curve.
+# The old and the new gradient point opposite ways, and both are right. The actor and the critic are
+# the maker and the judge of lesson 4, and have the same two repairs. The **simultaneous** update
+# takes every gradient before any step, so its actor climbs the old critic. The **alternating**
+# update steps the critic first, and its actor climbs the new one. Each is a true gradient at one
+# moment. Only the mixed one is the slope of neither curve.
 #
 # ## The popular cures, measured
 #
@@ -307,6 +309,9 @@ for cure in [
         print(f"{cure:24}{critic_error:7.0%}{errors[0]:22.0%}{errors[1]:21.0%}")
 
 # %% [markdown]
+# The last two rows are the actor's two true gradients. They are 30% apart in one column and 43% in
+# the other, because each column divides by the length of its own gradient.
+#
 # - **Detaching the action** cuts off the actor and leaves the stale part. The backward pass still
 #   goes through the critic, to reach the critic's own weights.
 # - **Detaching the value** ends the error and the actor's learning. Its gradient is zero.
@@ -324,7 +329,8 @@ draw_gradients(for_critic, true_for_critic, labels=("with the stray", "true"))
 # %% [markdown]
 # The actor's loss falls when the value rises, by whatever means. So its stray gradient teaches the
 # critic to praise the actor's actions, whatever they earned. Look at the last bias, which is added
-# to every value: the stray takes exactly 1 from its gradient, and will at every update.
+# to every value: the stray takes exactly 1 from its gradient, here from -0.79 to -1.79, and will at
+# every update.
 #
 # ## Cloning the weights in `forward`
 #
@@ -409,8 +415,8 @@ print(f"the critic's weights       {size:5.2f} MB")
 #
 # <details><summary>Answer</summary>
 #
-# Only a graph *and* an early soft update raise. With a graph and a late soft update the loop runs,
-# and leaves strays in the target and in the actor.
+# Only the loop with both a graph and an early soft update raises. With a graph and a late soft
+# update the loop runs, and leaves strays in the target and in the actor.
 #
 # </details>
 
@@ -442,8 +448,8 @@ for has_graph in (True, False):
             print(f"{has_graph!s:7}{when:17}gradients in {', '.join(reached)}")
 
 # %% [markdown]
-# The soft update ran under `no_grad`, and still broke the first loop. `no_grad` keeps a write out
-# of the graph. It does not keep it from the version counter.
+# The soft update ran under `no_grad`, and still broke the first loop. As in lesson 2, such a write
+# still counts.
 #
 # The second loop wastes a backward pass through two networks, and its stray spoils the actor's step
 # if nothing clears it first. The third has the true gradient, but its target follows the weights
@@ -485,17 +491,18 @@ print("grad_fn of rsample:", policy.rsample().grad_fn)
 draw_graph({"action": policy.rsample()}, {"mean": mean, "std": std}, title="The graph of rsample()")
 
 # %% [markdown]
-# `sample()` draws from the same distribution, and gives values with no history. You might hope for
-# an error. But such an actor is usually also paid for staying random: its loss has a second term,
-# $\alpha \log \pi(a)$, where $\pi(a)$ is the density of the action and $\alpha$ is called the
-# **temperature**. That term has a graph in any case, so `backward()` runs.
+# The input that `Mul` saved is the noise. `sample()` draws from the same distribution, and gives
+# values with no history. You might hope for an error. But such an actor is usually also paid for
+# staying random: its loss has a second term, $\alpha \log \pi(a)$, where $\pi(a)$ is the density of
+# the action and $\alpha$ is called the **temperature**. That term has a graph in any case, so
+# `backward()` runs.
 #
 # Take the old critic again. The expected cost is $(\mu - 2)^2 + \sigma^2$, and the expected second
 # term does not depend on $\mu$. So at $\mu = 1.5$ the true gradient is $2 (\mu - 2) = -1$.
 #
 # **Predict.** We estimate it from batches of 32 actions in three ways: with `rsample`; with
-# `sample`; and with `sample` in the REINFORCE loss from module 4, which weights each
-# log-probability by what its action cost. What is the average of each?
+# `sample`; and with `sample` in the REINFORCE loss of the exercise `episode_update`, which weights
+# each log-probability by what its action cost. What is the average of each?
 #
 # <details><summary>Answer</summary>
 #
@@ -534,10 +541,11 @@ figure
 #
 # ## Numbers that must stay old
 #
-# PPO is a method of the second kind. It takes several updates, or **epochs**, on one rollout. Each
-# looks at the **ratio** of an action's probability now to its *old* probability, when the rollout
-# was played. The gain is that ratio times the action's **advantage**: how much better it turned out
-# than the critic expected. The ratio is clipped, so that the gain stops growing at 1.2.
+# PPO (proximal policy optimization) is a method of the second kind. It plays for a while, and then
+# takes several updates, or **epochs**, on that one **rollout**. Each looks at the **ratio** of an
+# action's probability now to its *old* probability, when the rollout was played. The gain is that
+# ratio times the action's **advantage**: how much better it turned out than the critic expected.
+# The ratio is clipped, so that the gain stops growing at 1.2.
 #
 # Take one action with probability 0.5 and advantage 1. If the old probability is computed before
 # the loop, with its graph, the second epoch raises the second-backward error. Lesson 3 repaired

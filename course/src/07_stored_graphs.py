@@ -12,8 +12,9 @@
 # - choose what a buffer should hold: inputs or values, and never history;
 # - update a buffer that a graph has saved, and cut a cache in the right place.
 #
-# It rests on lessons 4 and 5. A graph is **stale** once a weight that it saved has been updated.
-# And a tensor has both **values** and a **history**, so storing the tensor stores both.
+# It rests on two facts. A graph is **stale** once a weight that it saved has been updated (lesson
+# 4). And a tensor has both **values** and a **history** (lesson 1), so storing the tensor stores
+# both.
 
 # %%
 import random
@@ -61,14 +62,17 @@ def update(optimizer, loss):
 # %% [markdown]
 # ## A loop that fails late
 #
-# We predict what visitors will spend. Each group is encoded when it arrives, and its code waits
-# until the bill comes in. Nearly always that is at once. But the bill of group 5 comes at time 12.
+# We predict what visitors will spend. When a group arrives, an encoder sums it up in a few numbers,
+# its **code**. The code waits in a buffer until the bill comes in. Nearly always that is at once.
+# But the bill of group 5 comes at time 12.
 #
-# **Predict.** Each code gets one backward pass at most. Does the loop fail, and if so, when?
+# **Predict.** Each code gets one backward pass at most. At what time does the loop fail, and with
+# which of the two errors?
 #
 # <details><summary>Answer</summary>
 #
-# At time 12, after twelve good updates. Seven of them came after group 5 was encoded.
+# At time 12, with the in-place error, after twelve good updates. Seven of them came after group 5
+# was encoded.
 #
 # </details>
 
@@ -98,8 +102,8 @@ draw_graph({"waiting[5]": waiting[5]}, model, title="What the buffer really hold
 
 # %% [markdown]
 # We meant to store 32 numbers, and we stored the encoder's whole forward pass. It is the stale
-# graph of lesson 4. Only the distance between cause and error is new. (The last node is freed
-# because the failed backward pass got that far.)
+# graph of lesson 4. Only the distance between cause and error is new. (`Addmm` is the node of a
+# `Linear` layer. The last node is freed because the failed backward pass got that far.)
 #
 # ## The versions tell the age
 #
@@ -148,7 +152,7 @@ for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
 # The fault is there from the first line. But the error needs a backward pass that reaches an old
 # entry, and that is up to the sampler. Here, after a warm-up of 10 updates, each update replays an
 # old code with probability 0.1, and otherwise takes the newest. For comparison, a second sampler
-# always replays.
+# replays at every update after the warm-up.
 #
 # **Predict.** We run this with 20 seeds. When does each fail, and with which error?
 #
@@ -272,12 +276,13 @@ def replayed(cure, age=7):
 
 
 # %% [markdown]
-# **Predict.** `detach()` was the repair in lesson 5. Is it the repair here?
+# **Predict.** Which of the four cures below still raises? And `detach()` was the repair in lesson
+# 5: why did the recurrent cell go on learning there, when $w_1$ got nothing here?
 #
 # <details><summary>Answer</summary>
 #
-# Not if the encoder is meant to learn. A carried state is followed by new time steps, which train
-# the cell. A stored code is followed only by the head.
+# Only the clone raises. A carried state is followed by new time steps, which train the cell. A
+# stored code is followed only by the head.
 #
 # </details>
 
@@ -306,6 +311,7 @@ for cure in ["fused=True", "store it detached", "store the input"]:
     print(f"{cure:18} {errors[0]:4.0%} at age 0, {errors[-1]:4.0%} at age {ages[-1]}")
     axes.plot(ages, errors, marker="o", label=cure)
 axes.set(xlabel="updates since the code was stored", ylabel="relative error")
+axes.yaxis.set_major_formatter("{x:.0%}")
 axes.legend()
 figure
 
@@ -375,8 +381,9 @@ draw_graph_size(reports)
 # %% [markdown]
 # ## A buffer that a graph holds
 #
-# Now the other way round. This buffer has no history at all. It is a running scale, which the loss
-# divides by, and which we keep up to date in place.
+# Now the other way round. This buffer has no history at all. It is a running scale, of the kind
+# that a module keeps with `register_buffer`. The loss divides by it. Then, before the backward
+# pass, we bring it up to date in place.
 #
 # **Predict.** `scale` needs no gradient, and the write is under `no_grad`. Is this safe?
 #
@@ -392,7 +399,7 @@ scale = torch.tensor(2.0)
 loss = (w1 * x / scale) ** 2
 with torch.no_grad():
     scale.fill_(4.0)
-draw_graph(loss, {"w1": w1, "scale": scale}, title="The buffer changed under the graph")
+draw_graph(loss, {"w1": w1, "scale": scale}, title="The graph of the loss, after the write")
 
 # %% [markdown]
 # With $w_1 = 1$, $x = 2$ and $s = 2$, the loss is $(w_1 x / s)^2$, and its true gradient is
@@ -465,7 +472,7 @@ w = torch.tensor(1.0, requires_grad=True)
 cache = torch.zeros(0)
 for number in (1.0, 2.0, 3.0):
     cache = torch.cat([cache, w * torch.tensor([number])])[-2:]
-draw_graph({"cache": cache}, {"w": w}, title="Two rows, and the history of all three")
+draw_graph({"cache": cache}, {"w": w}, title="The graph of a cache of two rows")
 
 # %% [markdown]
 # A cache of bounded length can have a graph of unbounded length. It is lesson 5's carried state,
