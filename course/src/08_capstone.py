@@ -159,13 +159,14 @@ for seed in range(3, 8):
 # ## 2. Shrink
 #
 # Now make the failing run as small as you can. You do not need to understand the program for this.
-# Leave something out, and if the error stays, it stays out.
+# Leave something out. If the error goes, put it back. If the error stays, you did not need it.
 #
-# **Predict.** How few of the 48 days can still give the error?
+# **Predict.** The error is about a tensor that was saved, changed and then needed. How few of the
+# 48 days do you expect to be left?
 #
 # <details><summary>Answer</summary>
 #
-# Three. A stale graph needs a save, a write and a backward pass, and each has its own day.
+# Three. Here each of those moments has a day of its own.
 #
 # </details>
 
@@ -400,7 +401,8 @@ def disagreeing(compute, model):
 
 # %% [markdown]
 # **Predict.** We try it on a calm day: first on the loss, and then on the plain sum of the model's
-# outputs. Remember the `detach` in the loss, which is there on purpose. Do the slopes agree?
+# outputs. The loss weights each row by `variance.detach().sqrt()`, and that cut is there on
+# purpose. Do the slopes agree?
 #
 # <details><summary>Answer</summary>
 #
@@ -426,9 +428,9 @@ print("  loss, calm day:    ", disagreeing(loss_on_calm, Forgetting()))
 print("  outputs, calm day: ", disagreeing(outputs_on(calm), Forgetting()))
 
 # %% [markdown]
-# That was a false alarm, and you will meet it wherever a model computes its own targets or
-# advantages. Finite differences know nothing of intended cuts. Hold those constants fixed while you
-# nudge, or test the part of the program that comes before them, as we did.
+# That was a false alarm, and you will meet it wherever a model computes its own goals or
+# advantages, as in lesson 6. Finite differences know nothing of intended cuts. Hold those constants
+# fixed while you nudge, or test the part of the program that comes before them, as we did.
 #
 # **Predict.** Every layer agrees on a calm day. Is the forward pass right?
 #

@@ -9,11 +9,12 @@
 # Do not start by reading it all. Use the method of the lesson.
 #
 # A team of **scouts** and **carriers** flies missions. Each agent has an LSTM for a memory. It then
-# takes a weighted mean of the messages of those that it can hear, which is **graph attention**.
-# For each kind, an **actor** head chooses the actions, and a **critic** head gives a **value**:
-# its estimate of the rewards to come. An action's **advantage** is how much better things went
-# than the critic expected. The loss is REINFORCE with advantages for returns, plus the critics'
-# squared errors from their **targets**, less a small bonus for uncertain actors.
+# takes a weighted mean of the messages of those that it can hear, which is **graph attention**. For
+# each kind, an **actor** head chooses the actions, and a **critic** head gives a **value**: its
+# estimate of the rewards to come. An action's **advantage** is how much better things went than the
+# critic expected. The loss is REINFORCE with advantages in place of returns, plus the critics'
+# squared errors from their **targets** (the goals of lesson 6: there is no target network here),
+# less a small bonus for uncertain actors.
 #
 # `world.reset(episode)` gives a `View`, and `world.step(actions)` gives the next one with each
 # kind's reward. An episode always shows the same views, whatever the actions. You may pass any list
@@ -393,3 +394,25 @@ def play(controller, world, episode, traces):
     if view.timed_out:
         for kind, (_, value, _) in controller.think(view).items():
             traces[kind].values.append(value)
+
+
+# %% every_end_as_a_time_out tags=["wrong"] base="solution" diagnosis="wrong-target"
+def play(controller, world, episode, traces):
+    controller.reset()
+    view = world.reset(episode)
+    while not view.over:
+        actions = {}
+        for kind, (choice, value, awake) in controller.think(view).items():
+            actions[kind] = choice.sample()
+            traces[kind].note_action(choice, actions[kind], value, awake)
+        view, rewards = world.step(actions)
+        for kind, reward in rewards.items():
+            traces[kind].rewards.append(reward)
+    for kind, (_, value, _) in controller.think(view).items():
+        traces[kind].values.append(value)
+
+
+# %% range_ignored tags=["wrong"] base="solution" diagnosis="wrong-objective"
+class Radio:
+    def locate(self, positions):
+        pass

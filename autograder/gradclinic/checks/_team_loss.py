@@ -34,6 +34,8 @@ class TeamLoss:
     links_follow_agents: bool = True
     one_mask: bool = False
     bootstraps: bool = True
+    every_end_times_out: bool = False
+    radio_range: float = RADIO_RANGE
 
     def __call__(self, team: Any, leftovers: Leftovers | None, index: int) -> tuple[Tensor, Any]:
         mission, actions = self.episode(index)
@@ -65,12 +67,13 @@ class TeamLoss:
         others = ~torch.eye(awake.shape[1], dtype=torch.bool)
         out_of_range = torch.zeros_like(others)
         state = (torch.zeros(awake.shape[1], team.width),) * 2
-        for time in range(mission.length + (mission.times_out and self.bootstraps)):
+        times_out = mission.times_out or self.every_end_times_out
+        for time in range(mission.length + (times_out and self.bootstraps)):
             state = self._remember(team, mission, time, state)
             h = state[0]
             places = positions[time if self.links_follow_agents else 0]
             out_of_range = out_of_range if self.one_mask else torch.empty_like(others)
-            out_of_range.data.copy_(torch.cdist(places, places) > RADIO_RANGE)
+            out_of_range.data.copy_(torch.cdist(places, places) > self.radio_range)
             scores = team.query(h) @ team.key(h).T / team.width**0.5
             for unheard in (out_of_range, ~awake[time] & others):
                 scores = scores.masked_fill(unheard, -torch.inf)
@@ -126,6 +129,17 @@ def variations(run: Run) -> Iterator[Variation]:
         "It matches a team that keeps the radio links with which the episode began. Who hears "
         "whom depends on where the agents are at each time step.",
         TeamLoss(run, links_follow_agents=False),
+    )
+    yield Variation(
+        Diagnosis.WRONG_OBJECTIVE,
+        "It matches a team that hears at any distance. An agent should hear only those in range.",
+        TeamLoss(run, radio_range=torch.inf),
+    )
+    yield Variation(
+        Diagnosis.WRONG_TARGET,
+        "It matches an episode that finished and was treated as if it had run out of time. No "
+        "rewards follow a true end, so no value should stand in for them.",
+        TeamLoss(run, every_end_times_out=True),
     )
     yield Variation(
         Diagnosis.WRONG_OBJECTIVE,
