@@ -15,6 +15,7 @@ html_theme_options = {
     "use_download_button": False,
     "use_fullscreen_button": False,
     "footer_content_items": [],
+    "navbar_persistent": [],  # the side bar already has a search
 }
 html_math_renderer = "mathml"
 html_static_path = ["_static"]

@@ -66,10 +66,10 @@ def _ways_in(course: Course, module: str, up: str) -> str:
 def _write_index(course: Course, index: Path) -> None:
     modules = []
     for module in course.modules:
-        titles = "; ".join(e.title for e in all_exercises() if e.module == module)
+        titles = " · ".join(e.title for e in all_exercises() if e.module == module)
         modules.append(
             f"**[{lesson_title(course, module)}](course/{module}.ipynb)**  \n"
-            f"[Exercises](exercises/{module}/{module}.ipynb): {titles}.\n\n"
+            f"[Exercises](exercises/{module}/{module}.ipynb): {titles}\n\n"
             + _ways_in(course, module, "")
         )
     pages = {path.stem for path in (course.root / "docs").glob("*.md")} - {"field-guide"}
