@@ -19,6 +19,8 @@ dependencies:
   - tqdm>=4.66
   - nbgrader>=0.9.5,<0.10
   - jupytext>=1.16
+  - psutil>=5.9
+  - rich>=13.0
   - pip
   - pip:
       - -e .

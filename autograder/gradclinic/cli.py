@@ -127,6 +127,16 @@ def build(
 app.command()(_one_line_errors()(grade))
 
 
+@app.command()
+def doctor() -> None:
+    """Report versions, device, kernel and isolation. Exits with 1 if something must be mended."""
+    from .doctor import examine
+
+    remarks = list(examine())
+    print(*remarks, sep="\n")
+    raise typer.Exit(int(any(remark.level == "fault" for remark in remarks)))
+
+
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure") and sys.argv[1:2] != ["explain"]:
         sys.stdout.reconfigure(errors="replace")  # a student's line may not fit the console

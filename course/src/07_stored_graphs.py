@@ -239,7 +239,7 @@ for name, code in held.items():
 # %% [markdown]
 # The first row is the true gradient: today's model predicts 2, which is too low. Both other rows
 # correct a prediction of 4, which today's model would never make. The last one did not even raise,
-# because a first layer does not save its weight.
+# because a first `Linear` layer does not save its weight.
 #
 # ## The popular cures, measured
 #

@@ -32,7 +32,9 @@ class Cuts:
     def __init__(self, history: History) -> None:
         self._history = history
         self._budget = _MOST_OPERATIONS
-        self._memory: dict[int, tuple[weakref.ref[torch.UntypedStorage], Influence]] = {}
+        # By storage, and by whether the tensor is a leaf: a detached alias shares its storage
+        # with a tensor that still has its graph.
+        self._memory: dict[tuple[int, bool], tuple[weakref.ref[Any], Influence]] = {}
         # What has left PyTorch and may come back. A number is known again by its value, or, if
         # that is a round one, as the very object. An array is known by its shape alone, so only
         # until the next backward pass.
@@ -95,7 +97,7 @@ class Cuts:
 
     def backward(self, roots: list[Tensor], backward: Act) -> None:
         for leaf, cut in self._influence(roots).items():
-            self.reached_loss.setdefault(leaf, (cut, backward))
+            self.reached_loss[leaf] = (cut, backward)
         self._arrays.clear()
 
     def _influence(self, operands: Any) -> Influence:
@@ -125,8 +127,12 @@ class Cuts:
 
     def _of(self, tensor: Tensor) -> Influence:
         storage = storage_of(tensor)
-        known = None if storage is None else self._memory.get(storage._cdata)
-        return known[1] if known and known[0]() is storage else {}
+        if storage is not None:
+            for as_leaf in (is_leaf(tensor), not is_leaf(tensor)):
+                known = self._memory.get((storage._cdata, as_leaf))
+                if known and known[0]() is storage:
+                    return known[1]
+        return {}
 
     def _is_parameter_memory(self, tensor: Tensor) -> bool:
         storage = storage_of(tensor)
@@ -135,7 +141,7 @@ class Cuts:
     def _mark(self, tensor: Tensor, influence: Influence) -> None:
         storage = storage_of(tensor)
         if storage is not None:
-            self._memory[storage._cdata] = (weakref.ref(storage), influence)
+            self._memory[storage._cdata, is_leaf(tensor)] = (weakref.ref(storage), influence)
             if len(self._memory) > _MOST_TRACKED and self._budget % 256 == 0:
                 self._memory = {k: v for k, v in self._memory.items() if v[0]() is not None}
 

@@ -29,6 +29,8 @@ class _Record:
     hungry: list[Leaf] = field(default_factory=list)  # no gradient at any step so far
     idle: list[Leaf] = field(default_factory=list)  # no gradient at the latest step
     flat: dict[Leaf, Act] = field(default_factory=dict)  # only zeros, behind a step function
+    # Of the losses that a hungry parameter shapes, the last before its step is meant for it.
+    cuts: dict[Leaf, tuple[Act | None, Act]] = field(default_factory=dict)
     dry_since: Act | None = None  # no gradient at all from this step on
     dry_steps: int = 0
 
@@ -61,6 +63,8 @@ class MissingGrads:
         elif record.hungry:
             served = [leaf for leaf in record.hungry if leaf in have or leaf.gradients]
             record.hungry = [leaf for leaf in record.hungry if leaf not in served]
+            for leaf in self._cuts.reached_loss.keys() & record.hungry:
+                record.cuts.setdefault(leaf, self._cuts.reached_loss[leaf])
             self._cuts.drop(served if updater.steps <= _STEPS_FOLLOWED else served + record.hungry)
         record.flat = {leaf: act for leaf, act in record.flat.items() if _has_zero_gradient(leaf)}
         record.idle = idle
@@ -95,10 +99,11 @@ class MissingGrads:
         # A target network inside the optimizer gets its values from somewhere else.
         hungry = [leaf for leaf in record.hungry if not leaf.written_in_training]
         hungry = [leaf for leaf in hungry if not leaf.gradients]
-        cut_off = [leaf for leaf in hungry if self._is_cut_off(leaf)]
+        reached = self._cuts.reached_loss | record.cuts
+        cut_off = [leaf for leaf in hungry if self._is_cut_off(leaf, reached)]
         message = "no gradient ever reaches {}"
         if cut_off:
-            cut, backward = self._cuts.reached_loss[cut_off[0]]
+            cut, backward = reached[cut_off[0]]
             remark = "The loss does depend on those values, but not through the graph."
             names = [record.names[leaf] for leaf in cut_off]
             self._report(names, message, advice.KEEP_THE_GRAPH, record.step, cut, remark, backward)
@@ -119,10 +124,10 @@ class MissingGrads:
                 names, message, advice.REACH_THE_PARAMETERS, record.dry_since, None, remark
             )
 
-    def _is_cut_off(self, leaf: Leaf) -> bool:
-        if leaf not in self._cuts.reached_loss:
+    def _is_cut_off(self, leaf: Leaf, reached: dict[Leaf, tuple[Act | None, Act]]) -> bool:
+        if leaf not in reached:
             return False
-        cut, _ = self._cuts.reached_loss[leaf]
+        cut, _ = reached[leaf]
         # Loaded weights that run under no_grad are frozen on purpose.
         return not (leaf.copied and cut is not None and cut.label == "torch.no_grad()")
 

@@ -73,11 +73,13 @@ class NumpyWrites:
             self.stop()
 
     def _blame(self, site: Site) -> None:
-        write = None
+        writes: dict[int, Write] = {}  # one line can fill several arrays, each with its own name
         for saved in list(self._saves.exposed):
             tensor = saved.tensor()
             self._budget -= 1 + (0 if tensor is None else tensor.nbytes / _BYTES_PER_CHECKSUM)
             if tensor is not None and saved.changed_silently():
                 act = self._history.act("write through NumPy", "write", site)
-                write = write or Write(act, "NumPy", name_shared_with_numpy(tensor))
-                self._saves.blame(saved, write)
+                address = tensor.untyped_storage().data_ptr()
+                if address not in writes:
+                    writes[address] = Write(act, "NumPy", name_shared_with_numpy(tensor))
+                self._saves.blame(saved, writes[address])

@@ -7,6 +7,7 @@ import threading
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from diagnosis.programs import raising_graphs, silent_loops, writes
@@ -342,3 +343,14 @@ def test_a_helper_that_is_called_from_two_lines_is_two_forward_events():
     lines = [event.frame.source for event in report.events]
     inside = "return layer(torch.ones(2))"
     assert lines == [inside, "helper().sum()", inside, "helper().mean()"]
+
+
+def test_arrays_that_one_line_refills_keep_their_own_names():
+    inputs, targets = np.ones((4, 3), "float32"), np.ones((4, 2), "float32")
+    with watch(show=False) as report:
+        output = torch.nn.Linear(3, 2)(torch.from_numpy(inputs))
+        loss = torch.nn.functional.mse_loss(output, torch.from_numpy(targets))
+        inputs[:], targets[:] = 2, 2
+        loss.backward()
+    named = {finding.message.partition("]")[0] for finding in report.findings}
+    assert named and named <= {"inputs [4, 3", "targets [4, 2"}

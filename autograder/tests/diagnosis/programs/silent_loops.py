@@ -470,3 +470,26 @@ def average_of_the_weights_keeps_its_graph():
         update(optimizer, mse(model(x), y))
         for name, p in model.named_parameters():
             shadow[name] = 0.9 * shadow[name] + 0.1 * p  # culprit
+
+
+@fault("no-gradient", "model", raises=False)
+def cut_after_a_harmless_detach():
+    model = mlp(4, 3)
+    optimizer = sgd(model)
+    for x, _ in batches(4):
+        scores = model(x[0]).log_softmax(0)
+        move = scores.detach().argmax().item()
+        loss = -scores[move].detach().requires_grad_()  # culprit
+        update(optimizer, loss)
+
+
+@fault("no-gradient", "actor", raises=False)
+def cut_in_the_actors_loss_and_rightly_in_the_critics():
+    actor, critic = mlp(4, 4), mlp()
+    actor_optimizer, critic_optimizer = sgd(actor), sgd(critic)
+    for x, y in batches(4):
+        with torch.no_grad():
+            action = actor(x)
+        update(critic_optimizer, mse(critic(action), y))
+        loss = -critic(actor(x).detach()).mean()  # culprit
+        update(actor_optimizer, loss)
