@@ -28,7 +28,10 @@ CHECK_CALL = re.compile(r"""\s*gradclinic\.check\(\s*["'](\w+)["'],\s*(\w+)\s*\)
 CHECK_GRACE_SECONDS, CELL_GRACE_SECONDS = 5.0, 1.0
 
 _BUSY = 2.0  # a machine that slows a kernel down by more than this
+_BROKEN_OFF = (Diagnosis.TIME_LIMIT, Diagnosis.EXITED)
 _GARBLED = (KeyError, TypeError, ValueError, OverflowError)
+# A cell may raise these here although it ran on the student's machine.
+_ERRORS_OF_PLACE = {"NameError", "FileNotFoundError", "PermissionError", "ImportError", "EOFError"}
 _MISSING_MODULE = re.compile(r"(?:where this was graded:|No module named) '?([\w.]{1,80})")
 
 
@@ -58,7 +61,7 @@ class _Run:
         self.conditions, self.launcher = conditions, launcher
         self.kernel: Kernel | None = None
         self.done: list[Cell] = []  # what a new kernel must run again
-        self.stopped: dict[str, KernelLost] = {}  # by the cell's id
+        self.stopped: dict[str, KernelLost] = {}  # by the cell's name
         self.output_room = limits.NOTEBOOK_OUTPUT_CHARACTERS
         self.results: dict[str, Result] = {}
         self.notes: list[str] = []
@@ -126,10 +129,7 @@ class _Run:
                 self.notes.append(f"{exercise}: the answer ran past the time limit.")
             elif result.diagnosis is Diagnosis.UNCHECKABLE:
                 self.review.append(f"{exercise}: a check could not make sense of the answer.")
-            broken_off = {f.diagnosis for f in result.failures} & {
-                Diagnosis.TIME_LIMIT,
-                Diagnosis.EXITED,
-            }
+            broken_off = any(failure.diagnosis in _BROKEN_OFF for failure in result.failures)
             if broken_off or reply.get("out_of_memory") or reply.get("left_threads"):
                 self.end_kernel()  # the next exercise must not inherit the mess
         self.results[exercise] = result
@@ -209,8 +209,14 @@ class _Run:
             affected = ", ".join(sorted(failed.intersection(marks(cell).get("needed_by", []))))
             if affected and _name(cell) in self.stopped:
                 self.review.append(f"{affected}: needs {_name(cell).lower()}, which was stopped.")
-            if affected and (module := _MISSING_MODULE.search(json.dumps(cell["outputs"]))):
+            elif affected and (module := _MISSING_MODULE.search(json.dumps(cell["outputs"]))):
                 self.review.append(f"{affected}: imports {module[1]}, which is not installed here.")
+            elif affected and (
+                errors := _ERRORS_OF_PLACE & {o.get("ename") for o in cell["outputs"]}
+            ):
+                self.review.append(
+                    f"{affected}: needs {_name(cell).lower()}, which raised {min(errors)}."
+                )
         for name in sorted(failed):
             if module := _MISSING_MODULE.search(str(self.results[name])):
                 self.review.append(f"{name}: imports {module[1]}, which is not installed here.")

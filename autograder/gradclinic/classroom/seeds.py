@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import hmac
 import json
+import sysconfig
 from functools import cache
 from pathlib import Path
 
@@ -21,8 +22,16 @@ def submission_seed(secret: bytes, notebook: Notebook) -> int:
 
 
 def grading_key(notebook: Notebook, *conditions: object) -> str:
-    content = json.dumps([notebook["cells"], checker_version(), *map(repr, conditions)])
+    content = json.dumps(
+        [notebook["cells"], checker_version(), _packages(), *map(repr, conditions)]
+    )
     return hashlib.sha256(content.encode()).hexdigest()
+
+
+@cache
+def _packages() -> list[str]:
+    """An answer that failed for want of a package deserves another run once it is there."""
+    return sorted(path.name for path in Path(sysconfig.get_path("purelib")).glob("*.dist-info"))
 
 
 @cache

@@ -99,6 +99,17 @@ CASES = {
         ALL,
         "",
     ),
+    "looks at the example": (
+        solved(stored_outputs=f"print(model, len(batches))\n{RIGHT}"),
+        ALL,
+        "",
+    ),
+    "needs a file": (
+        solved(stored_outputs=f"open('mine.txt')\n{RIGHT}"),
+        NOT_FIRST,
+        "FileNotFound",
+    ),
+    "needs a package": (first("import not_installed"), NOT_FIRST, "imports not_installed"),
     "answer deleted": (solved(stored_outputs=""), NOT_FIRST, "no cell defines"),
     "syntax error": (solved(stored_outputs=f"{RIGHT}\n  ("), NOT_FIRST, "raised"),
     "scratch errors": (
@@ -185,6 +196,8 @@ CASES = {
     "scripts": (with_scripts(), NOT_FIRST, ""),
     '=1+1, "Zoë" 学生 <img src=x onerror=f()>': (solved(), ALL, ""),
 }
+TO_REVIEW = {"checks another", "needs a file", "needs a package", "endless helper"}
+TO_REVIEW |= {"rebinds the check", "patches unseen"}
 
 
 def attempts(folder, port):
@@ -258,9 +271,7 @@ def test_a_fault_costs_only_what_it_touches(folder, student):
         "30.0",
     )
     assert note in row["note"]
-    assert bool(row["review"]) == (
-        student in ("checks another", "endless helper", "rebinds the check", "patches unseen")
-    )
+    assert bool(row["review"]) == (student in TO_REVIEW)
 
 
 def test_an_unreadable_file_has_no_score(folder):

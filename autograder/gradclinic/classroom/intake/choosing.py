@@ -115,8 +115,8 @@ class _Search:
                 self.others.append(f"{_path(file)} ({elsewhere})")
             else:
                 self.candidates.append(_Candidate(file, raw, rebuild(saved, self.assignment)))
-        except (Ungradable, RecursionError) as error:
-            cause = error if isinstance(error, Ungradable) else "has code that is nested too deeply"
+        except Exception as error:  # no one file may stop the grading of a class
+            cause = error if isinstance(error, Ungradable) else f"cannot be read ({error!r:.200})"
             signs = [self.assignment.module, *(task.function for task in self.assignment.tasks)]
             ours = any(sign.encode() in raw for sign in signs)
             if named or (ours and b'"cells"' in raw):

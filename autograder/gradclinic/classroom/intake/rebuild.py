@@ -28,6 +28,7 @@ def rebuild(saved: SavedNotebook, assignment: Assignment) -> Rebuilt:
     found = sort_cells(saved.cells, assignment)
     answers = {name: work for work in found.work for name in work.needed_by}
     extras = _extra_cells(assignment, found)
+    _borrow_examples(found, answers.values())
     _borrow_from_lesson(found, answers.values())
     order = _with_checks(_definitions_first(found.work), answers, assignment, found)
     for task in assignment.tasks:
@@ -53,6 +54,18 @@ def rebuild(saved: SavedNotebook, assignment: Assignment) -> Rebuilt:
         ],
     }
     return Rebuilt(notebook, frozenset(w.code.statements for w in own if w.code and w.needed_by))
+
+
+def _borrow_examples(found: Sorted, answers: Iterable[Work]) -> None:
+    """A line that looks at a try-it cell's `model` must not stop the cell that it is in."""
+    bound = {name for work in found.work for name in work.binds}
+    examples = {place: read_code(line) for place, line in found.examples.items()}
+    for work in sorted(_closure(answers, found.work), key=lambda work: work.place):
+        for place in sorted(examples, key=lambda place: abs(place - work.place)):
+            if (code := examples[place]).binds & (work.uses - bound):
+                example = Work(SavedCell("code", code.source), code, work.place)
+                found.work.insert(found.work.index(work), example)
+                bound |= code.binds
 
 
 def _borrow_from_lesson(found: Sorted, answers: Iterable[Work]) -> None:

@@ -19,6 +19,7 @@ _INSTALL = re.compile(
     r"(?:pip3?|conda|mamba|apt|apt-get)\b.*)$",
     re.M,
 )
+_EXAMPLE = re.compile(r"^[\w, ()]+ = gradclinic\.example\(.*\)$", re.M)
 _VERB = re.compile(r"gradclinic\.(check|hint|progress)")
 _CHECKED = re.compile(r"""gradclinic\.check\(\s*["'](\w+)["'](?:,\s*(\w+)\s*[,)])?""")
 
@@ -46,6 +47,7 @@ class Work:
 class Sorted:
     work: list[Work] = field(default_factory=list)
     lesson_code: list[str] = field(default_factory=list)
+    examples: dict[int, str] = field(default_factory=dict)  # of try-it cells, by their place
     checks: dict[str, list[int]] = field(default_factory=dict)  # where each exercise's stood
     notes: list[str] = field(default_factory=list)
     review: list[str] = field(default_factory=list)
@@ -79,6 +81,8 @@ def sort_cells(cells: list[SavedCell], assignment: Assignment) -> Sorted:
         may_answer = cell.kind == "code" and bool(task or (in_exercises and defines))
         if assignment.is_released(cell, None):
             in_exercises |= cell.kind != "code" or "gradclinic." in cell.source
+            if cell.kind == "code" and (example := _EXAMPLE.search(cell.source)):
+                found.examples[place] = example[0]
         elif not cell.source.strip():
             pass
         elif assignment.has_lesson_text(cell) and not may_answer:
