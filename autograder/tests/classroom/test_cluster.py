@@ -24,7 +24,10 @@ def test_a_worker_is_lost_midway(tmp_path):
     }
     source = kit.write_class(tmp_path / "class", notebooks)
     with LocalCluster(
-        n_workers=0, host="127.0.0.1", dashboard_address=None, scheduler_kwargs={"dashboard": False}
+        n_workers=0,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
     ) as cluster:
         address = cluster.scheduler_address
         workers = [start_worker(address, temporary)]
