@@ -65,6 +65,6 @@ test-colab: $(READY) build/colab/.ready  ## Run every bundle on Colab's package 
 test-install: $(READY)  ## Install from a wheel and from git, then learn and grade
 	$(BIN)/pytest -m install
 
-bench: $(READY)  ## Measure the speed of the checks and the cost of watching
-	$(BIN)/python benchmarks/check_speed.py
-	$(BIN)/python benchmarks/watch_cost.py
+bench: $(READY)  ## Measure checking, watching and grading (ten minutes); fails on a missed target
+	@missed=0; for script in check_speed watch_cost grade_speed; do \
+		$(BIN)/python benchmarks/$$script.py || missed=1; echo; done; exit $$missed
