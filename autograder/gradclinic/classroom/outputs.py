@@ -71,6 +71,7 @@ def read_result(data: Mapping[str, Any]) -> Result:
             clean(check["message"], 4000),
             Diagnosis(check["diagnosis"]) if check["diagnosis"] else None,
             clean(check["finding"], 4000),
+            scenario=clean(check.get("scenario", ""), 200),
         )
         for check in data["checks"][:_MOST_CHECKS]
     )

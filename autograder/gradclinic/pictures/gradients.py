@@ -36,12 +36,18 @@ def draw_gradients(
     *,
     title: str | None = None,
     labels: tuple[str, str] = ("yours", "true"),
+    most: int = MOST_ROWS,
 ) -> Picture:
-    """Compare two mappings of parameter name to gradient (a tensor or None)."""
+    """Compare two mappings of parameter name to gradient (a tensor or None).
+
+    Of more than `most` parameters, those with the largest errors are drawn.
+    """
+    if most < 1:
+        raise ValueError(f"most must be at least 1, not {most}")
     if isinstance(labels, str) or len(labels) != 2:
         raise ValueError(f"labels must be two names, one for each side; got {labels!r}")
     comparisons = compare(yours, true, labels)
-    rows = _worst(comparisons)
+    rows = _worst(comparisons, most)
     table = _Table(rows, [shorten(str(label), 150) for label in labels])
     y = table.draw_header(table.sheet.heading(title, table.width))
     for row in rows:
@@ -152,9 +158,9 @@ class _Table:
         return y + MARGIN + 4
 
 
-def _worst(comparisons: list[Comparison]) -> list[Comparison]:
+def _worst(comparisons: list[Comparison], most: int) -> list[Comparison]:
     errors = np.nan_to_num([row.error for row in comparisons], nan=math.inf)
-    return [comparisons[i] for i in sorted(np.argsort(-errors, kind="stable")[:MOST_ROWS])]
+    return [comparisons[i] for i in sorted(np.argsort(-errors, kind="stable")[:most])]
 
 
 def _is_scalar(row: Comparison) -> bool:

@@ -9,6 +9,7 @@ from html import escape
 from .result import Outcome, Result, Scenario
 
 GREEN, AMBER, BLUE = "#2e9e5b", "#d9822b", "#3f86d4"
+PARAMETERS_DRAWN = 8
 _PRE = (
     "margin:.5em 0;padding:.6em .8em;background:rgba(128,128,128,.13);border:0;color:inherit;"
     "border-radius:4px;white-space:pre;overflow-x:auto;font:.9em/1.45 monospace"
@@ -80,7 +81,8 @@ def _picture(check: Outcome) -> str:
         return ""
     from gradclinic.pictures import draw_gradients, png_bytes
 
-    png = base64.b64encode(png_bytes(draw_gradients(*check.gradients))).decode()
+    picture = draw_gradients(*check.gradients, most=PARAMETERS_DRAWN)
+    png = base64.b64encode(png_bytes(picture)).decode()
     return (
         f'<img src="data:image/png;base64,{png}" style="max-width:min(100%,46em)" '
         'alt="Your gradient beside the true one, by parameter">'
