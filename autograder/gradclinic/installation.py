@@ -23,8 +23,10 @@ def install_command(extra: str) -> str:
         return f'pip install ".[{extra}]" (in a clone of the repository)'
     if origin.get("dir_info", {}).get("editable"):
         return f'pip install -e "{url2pathname(urlparse(origin["url"]).path)}[{extra}]"'
-    scheme = f"{origin['vcs_info']['vcs']}+" if "vcs_info" in origin else ""
-    return f'pip install "gradclinic[{extra}] @ {scheme}{origin["url"]}"'
+    url = origin["url"]
+    if "vcs_info" in origin:  # older releases of pip refuse such an address without a host
+        url = f"{origin['vcs_info']['vcs']}+{url.replace('file:///', 'file://localhost/')}"
+    return f'pip install "gradclinic[{extra}] @ {url}"'
 
 
 def missing_package(module: str, extra: str | None = None) -> str:

@@ -116,5 +116,5 @@ def test_any_page_of_the_repository_can_be_pasted(installs, monkeypatch, pasted)
     with pytest.raises(RuntimeError, match="Paste the repository's address"):
         namespace["install_gradclinic"]("")
     namespace["install_gradclinic"](pasted)
-    wanted = "gradclinic @ git+https://github.com/sample-owner/sample"
+    wanted = "git+https://github.com/sample-owner/sample"
     assert installs == [[sys.executable, "-m", "pip", "install", "--no-deps", wanted]]

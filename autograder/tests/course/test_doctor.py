@@ -38,7 +38,10 @@ def test_each_fault_comes_with_its_mend(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("origin", "command"),
     [
-        ({"url": "file:///a", "vcs_info": {"vcs": "git"}}, '"gradclinic[cluster] @ git+file:///a"'),
+        (
+            {"url": "file:///a", "vcs_info": {"vcs": "git"}},
+            '"gradclinic[cluster] @ git+file://localhost/a"',
+        ),
         ({"url": "file:///a.whl"}, '"gradclinic[cluster] @ file:///a.whl"'),
         ({"url": "file:///a%20b", "dir_info": {"editable": True}}, '-e "/a b[cluster]"'),
     ],

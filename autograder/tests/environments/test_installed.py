@@ -31,7 +31,7 @@ def succeed(*command, cwd):
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_learn_explain_and_grade(tmp_path, origin):
-    address = f"git+{COURSE.root.as_uri()}"
+    address = f"git+file://localhost{COURSE.root}"
     if origin == "wheel":
         succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", COURSE.root, cwd=tmp_path)
         address = next(tmp_path.glob("*.whl")).as_uri()

@@ -26,15 +26,15 @@ PYTHON = COURSE.root / "build" / "colab" / "bin" / "python"
 def run_all(tmp_path, monkeypatch):
     kernel = tmp_path / "jupyter" / "kernels" / "colab"
     kernel.mkdir(parents=True)
-    argv = [str(PYTHON), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    spec = {"argv": argv, "display_name": "Like Colab", "language": "python"}
-    (kernel / "kernel.json").write_text(json.dumps(spec))
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
     monkeypatch.delenv("MPLBACKEND")
     monkeypatch.delenv("PYTHONPATH", raising=False)
     (tmp_path / "content").mkdir()
 
-    def run(notebook):
+    def run(notebook, python=PYTHON):
+        argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec = {"argv": argv, "display_name": "Like Colab", "language": "python"}
+        (kernel / "kernel.json").write_text(json.dumps(spec))
         for cell in notebook.cells:
             if "slow" in cell.metadata.pop("tags", []):
                 cell.metadata["tags"] = ["skip-execution"]
@@ -90,9 +90,11 @@ def test_a_committed_notebook_installs_from_git(run_all, tmp_path, monkeypatch, 
     notebook = solutions_notebook(COURSE, "04_optimizer_steps", all_exercises())
     setup = next(cell for cell in notebook.cells if cell.cell_type == "code")
     setup.source = setup.source.replace('REPOSITORY = ""', f"REPOSITORY = {COURSE.root.as_uri()!r}")
-    # Beside the environment, which stays as it is for the other tests.
-    (tmp_path / "added").mkdir()
-    monkeypatch.setenv("PIP_TARGET", str(tmp_path / "added"))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "added"))
-    assert text_of(run_all(notebook)["progress"]).startswith("3 of ")
-    assert [path.name[:11] for path in tmp_path.glob("added/*.dist-info")] == ["gradclinic-"]
+    # A layer on top of the environment, which stays as it is for the other tests.
+    subprocess.run([PYTHON, "-m", "venv", tmp_path / "layer"], check=True)
+    [added] = tmp_path.glob("layer/lib/*/site-packages")
+    [below] = PYTHON.parents[1].glob("lib/*/site-packages")
+    (added / "colab.pth").write_text(str(below))
+    cells = run_all(notebook, tmp_path / "layer" / "bin" / "python")
+    assert text_of(cells["progress"]).startswith("3 of ")
+    assert {path.name.split("-")[0] for path in added.glob("*.dist-info")} == {"gradclinic", "pip"}
