@@ -75,6 +75,7 @@ def test_bundle(run_all, tmp_path, module, solved):
         if cell.get("execution_count"):
             shown = text_of(cell)
             assert source.metadata.get("raises", "") in shown
+            shown = re.split(r"\x1b\[[\d;]*m-{20}", shown)[0]  # what comes before a traceback
             for pattern in [patterns] if isinstance(patterns, str) else patterns:
                 assert re.search(pattern, shown), f"{pattern}\n{shown}"
     for name, exercise in exercises.items():
