@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from unittest.mock import patch
 
 from gradclinic.checks import require_exercise
 from gradclinic.runner.answer_file import Piece, read_pieces
@@ -49,7 +50,9 @@ def check_file(
     context = multiprocessing.get_context("spawn")
     messages, worker_end = context.Pipe(duplex=False)
     worker = context.Process(target=_work, args=(request, worker_end))
-    worker.start()
+    # multiprocessing's helper would warn of the locks, such as tqdm's, that an ended worker held.
+    with patch.dict(os.environ, PYTHONWARNINGS="ignore:resource_tracker"):
+        worker.start()
     worker_end.close()
     try:
         return _await_result(messages)
@@ -83,6 +86,7 @@ def _await_result(messages: Connection) -> Result:
 def _work(request: Request, parent: Connection) -> None:
     if hasattr(os, "setsid"):
         os.setsid()  # so that whatever the answer starts ends with it
+    multiprocessing.set_start_method(None, force=True)  # the answer gets Python's own default
     from .worker import serve  # only the worker pays for importing torch
 
     serve(request, parent)

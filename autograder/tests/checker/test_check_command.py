@@ -26,7 +26,9 @@ def script(folder, code):
 
 def test_json_is_all_that_is_printed(tmp_path):
     (tmp_path / "my_helpers.py").write_text("print('loading')")
-    code = "import my_helpers\n" + batch_loop(inside="print(1); os.write(1, b'2')")
+    code = "import my_helpers, tqdm\n" + batch_loop(
+        "batches = tqdm.tqdm(batches)", "os.write(1, b'2')"
+    )
     done = check(NAME, script(tmp_path, code + "if __name__ == '__main__': 1 / 0"), "--json")
     report = json.loads(done.stdout)
     assert (done.returncode, done.stderr) == (0, "")
