@@ -22,7 +22,7 @@ from ..slides.pages import build_pages
 from ..sources import read_cells
 
 # In reading order. A page that is not named here follows them.
-_MANUAL = ("study", "checker", "watch", "pictures", "grading")
+_MANUAL = ("study", "checker", "watch", "pictures", "grading", "grading-reference", "grading-speed")
 
 
 def write_sources(course: Course, source: Path, quick: bool) -> None:
