@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
+from dataclasses import replace
 from html import escape
 
 from .result import Outcome, Result, Scenario
@@ -35,6 +36,12 @@ def paragraph(text: str) -> str:
 
 
 def result_html(result: Result) -> str:
+    # Drawing is the slow part, and a student mends one fault at a time.
+    drawn = next((check for check in result.checks if check.gradients), None)
+    checks = (
+        check if check is drawn else replace(check, gradients=None) for check in result.checks
+    )
+    result = replace(result, checks=tuple(checks))
     body = "".join(_scenario_html(scenario) for scenario in result.scenarios)
     body += "".join(paragraph(text) for text in (result.note, result.debrief) if text)
     if result.printed:
