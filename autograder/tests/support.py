@@ -1,6 +1,7 @@
 """What the tests of the checker and the course share."""
 
 import linecache
+import re
 import shutil
 import textwrap
 from functools import cache
@@ -59,3 +60,10 @@ def copy_course(folder):
         shutil.copytree(COURSE.root / part, folder / part)
     shutil.copy(COURSE.root / "nbgrader_config.py", folder)
     return Course(folder)
+
+
+def assert_shows(source, shown):
+    """The text matches every `shows` pattern of this cell of a lesson's source."""
+    patterns = source.metadata.get("shows", [])
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        assert re.search(pattern, shown), f"{pattern}\n{shown}"

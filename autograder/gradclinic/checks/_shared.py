@@ -1,11 +1,16 @@
-"""Pieces that several exercises' problems are built from."""
+"""Pieces that several exercises' problems and checks are built from."""
 
 from __future__ import annotations
 
 import itertools
+import math
 
 import torch
 from torch import nn
+from torch.distributions import Categorical
+
+# Below this chance, a run of all-greedy or all-equal actions was not sampled.
+IMPLAUSIBLE = 1e-12
 
 
 def mlp(*widths: int) -> nn.Sequential:
@@ -24,3 +29,10 @@ def regression_loss(variant: int) -> nn.Module:
 def weighted_sum(inputs: torch.Tensor, width: int) -> torch.Tensor:
     """Targets that depend on the inputs, so that there is something to learn."""
     return inputs @ torch.randn(inputs.shape[-1], width).to(inputs.device) / inputs.shape[-1] ** 0.5
+
+
+def were_not_sampled(actions: torch.Tensor, logits: torch.Tensor) -> bool:
+    """Whether the actions were always the likeliest or always the same, beyond any chance."""
+    choices = Categorical(logits=logits)
+    fixed = (actions == choices.mode).all() or (actions == actions[0]).all()
+    return bool(fixed and choices.log_prob(actions).sum() < math.log(IMPLAUSIBLE))

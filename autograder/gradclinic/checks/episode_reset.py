@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -16,10 +15,9 @@ from gradclinic.runner.mistakes import Diagnosis, Mistake
 from gradclinic.runner.recording import Run
 
 from ._recurrent import Segment, Variation, assert_true_gradients, episode_ends, replay, uncut
+from ._shared import were_not_sampled
 
 N_CUES = 3
-# Below this chance, a run of all-greedy or all-equal actions was not sampled.
-IMPLAUSIBLE = 1e-12
 
 
 class RecurrentPolicy(nn.Module):
@@ -226,9 +224,7 @@ class TestEpisodeReset(LoopChecks):
         seen: list[Categorical] = []
         list(replay(run, rollout_loss(run, seen=seen)))
         actions = torch.stack(run.problem.calls[0][3]._actions[: len(seen)])
-        choices = Categorical(logits=torch.stack([choice.logits for choice in seen]))
-        fixed = (actions == choices.mode).all() or (actions == actions[0]).all()
-        if fixed and choices.log_prob(actions).sum().item() < math.log(IMPLAUSIBLE):
+        if were_not_sampled(actions, torch.stack([choice.logits for choice in seen])):
             raise Mistake(
                 Diagnosis.NOT_SAMPLED,
                 "The actions were always the likeliest, or always the same. REINFORCE estimates "

@@ -7,10 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from gradclinic.runner.exercise import Draw, Exercise, Problem
-from gradclinic.runner.gradients import same
 from gradclinic.runner.loop_checks import LoopChecks, assert_returned_losses, assert_step_count
-from gradclinic.runner.players import Losses, assert_own_gradient, loss_values, snapshots
-from gradclinic.runner.recording import Run, Step
+from gradclinic.runner.players import Losses, assert_own_gradient, loss_values
+from gradclinic.runner.recording import Run
 
 from ._shared import mlp
 
@@ -94,16 +93,6 @@ def losses(run: Run, call: int) -> Losses:
     }
 
 
-def values_behind(run: Run, step: Step) -> list[float]:
-    """The player's loss at the moment that its gradient belongs to, and not at the other one."""
-    both = losses(run, step.call)
-    return [
-        value
-        for weights, value in zip(snapshots(run, step), loss_values(run, step, both), strict=True)
-        if same(step.gradient, run.gradient_of(both[step.optimizer](run.load(weights))))
-    ]
-
-
 class TestGanTurns(LoopChecks):
     def test_one_step_a_player(self, run: Run) -> None:
         """Each call steps each optimizer once."""
@@ -117,6 +106,9 @@ class TestGanTurns(LoopChecks):
     def test_returns_both_losses(self, run: Run) -> None:
         """It returns the two losses as floats."""
         for call, returned in enumerate(run.returned):
-            values = {step.optimizer: values_behind(run, step) for step in run.steps_of(call)}
+            values = {
+                step.optimizer: loss_values(run, step, losses(run, call))
+                for step in run.steps_of(call)
+            }
             expected = [values["discriminator"], values["generator"]]
             assert_returned_losses(returned, expected, "the discriminator's loss, the generator's")

@@ -5,8 +5,6 @@ Each fault needs its own event to show, and each scenario has only one of the th
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from gradclinic.runner.exercise import Draw, Exercise, Problem
@@ -17,10 +15,8 @@ from gradclinic.runner.recording import Run
 
 from ._missions import KINDS, Team, View, World, draw_mission
 from ._recurrent import assert_true_gradients, replay
+from ._shared import were_not_sampled
 from ._team_loss import TeamLoss, variations
-
-# Below this chance, a run of all-greedy or all-equal actions was not sampled.
-IMPLAUSIBLE = 1e-12
 
 # The events of each episode that `gradclinic.example` gives.
 EXAMPLE: tuple[list[str], ...] = (
@@ -124,9 +120,7 @@ class TeamChecks(LoopChecks):
             for found, played, awake in zip(outputs, actions, mission.awake[:-1], strict=True):
                 rows.append(torch.cat([found[kind][0] for kind in KINDS])[awake])
                 taken.append(torch.cat([played[kind] for kind in KINDS])[awake])
-        log_probs, chosen = torch.cat(rows), torch.cat(taken).long()
-        fixed = (chosen == log_probs.argmax(1)).all() or (chosen == chosen[0]).all()
-        if fixed and log_probs.gather(1, chosen[:, None]).sum() < math.log(IMPLAUSIBLE):
+        if were_not_sampled(torch.cat(taken).long(), torch.cat(rows)):
             raise Mistake(
                 Diagnosis.NOT_SAMPLED,
                 "The actions were always the likeliest, or always the same. That is a good way to "

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .gradients import Suspect, add, assert_true_gradient
+from .gradients import Suspect, add, assert_true_gradient, same
 from .mistakes import Diagnosis
 from .recording import Gradient, Run, Step, Weights
 from .suspects import mixed_weights
@@ -34,7 +34,13 @@ def assert_own_gradient(run: Run, step: Step, losses: Losses) -> None:
 
 
 def loss_values(run: Run, step: Step, losses: Losses) -> list[float]:
-    return [losses[step.optimizer](run.load(weights)).item() for weights in snapshots(run, step)]
+    """The player's loss at each moment that its gradient could belong to, and at no other."""
+    values = []
+    for weights in snapshots(run, step):
+        loss = losses[step.optimizer](run.load(weights))
+        if same(step.gradient, run.gradient_of(loss)):
+            values.append(loss.item())
+    return values
 
 
 def _gradients(run: Run, step: Step, loss: Callable[[Any], Tensor]) -> list[Gradient]:

@@ -5,7 +5,7 @@ import re
 import nbformat
 import pytest
 from nbclient import NotebookClient
-from support import COURSE
+from support import COURSE, assert_shows
 
 from gradclinic.authoring.layout import WELCOME
 from gradclinic.authoring.sources import read_cells
@@ -43,9 +43,7 @@ def assert_lesson_keeps_its_word(name, folder, slow=False):
             continue
         if "raises" in source.metadata:
             assert source.metadata["raises"] in "".join(errors(cell)), cell.source
-        patterns = source.metadata.get("shows", [])
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            assert re.search(pattern, shown(cell)), f"{pattern}\n{shown(cell)}"
+        assert_shows(source, shown(cell))
     return notebook
 
 

@@ -11,7 +11,7 @@ import subprocess
 import nbformat
 import pytest
 from nbclient import NotebookClient
-from support import COURSE, source_of
+from support import COURSE, assert_shows, source_of
 
 from gradclinic.authoring.bundle import bundles
 from gradclinic.authoring.notebooks import solutions_notebook
@@ -71,13 +71,12 @@ def test_bundle(run_all, tmp_path, module, solved):
     cells = run_all(notebook)
 
     for number, source in enumerate(read_cells(COURSE.lesson_source(module)), 1):
-        cell, patterns = cells[f"{module}-{number}"], source.metadata.get("shows", [])
+        cell = cells[f"{module}-{number}"]
         if cell.get("execution_count"):
             shown = text_of(cell)
             assert source.metadata.get("raises", "") in shown
             shown = re.split(r"\x1b\[[\d;]*m-{20}", shown)[0]  # what comes before a traceback
-            for pattern in [patterns] if isinstance(patterns, str) else patterns:
-                assert re.search(pattern, shown), f"{pattern}\n{shown}"
+            assert_shows(source, shown)
     for name, exercise in exercises.items():
         report, score = cells[f"{name}_check"].outputs
         assert name in report.data["text/html"]
